@@ -54,7 +54,7 @@ def test_a_budget_is_a_limit_too():
         ({"limit": "1 KiB"}, r"Not even batch=1 .* more than the limit of 1,024 B"),
         ({"dim": "bach"}, "bach.*batch"),
         ({"limit": -1}, "limit=-1 is not a size"),
-        ({"fuson": "off"}, "not an option of analyze.*fusion"),
+        ({"fuson": "off"}, "no option 'fuson'.*fusion"),
         ({"dims": {"batch": 2}}, "other than 'batch'"),
     ],
 )

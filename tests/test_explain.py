@@ -7,7 +7,7 @@ import pytest
 import tilegrad as tg
 from chips import chip
 from onnx_models import Model
-from tilegrad.analysis.explanation import waited_for
+from tilegrad.analysis.waiting import Waits
 from tilegrad.plots.rooflines import roofline_points
 
 
@@ -54,10 +54,10 @@ def test_a_slow_bus_before_a_fast_memory_is_the_bottleneck():
 
 def test_a_task_waits_for_its_producer():
     result = tg.analyze(chain(), chip(), fusion="off")
-    wait = waited_for(result, 1)
+    wait = Waits(result).of_task(1)
     assert (wait.reason, wait.cause.kind, wait.cause.number) == ("input", "task", 0)
     with pytest.raises(tg.TilegradError, match="no task 9"):
-        waited_for(result, 9)
+        Waits(result).of_task(9)
 
 
 @pytest.mark.parametrize("wiring", ["bus", "star", "chain", "shared"])

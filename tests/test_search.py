@@ -1,5 +1,7 @@
 """`effort`, `objective` and `seed`."""
 
+from dataclasses import replace
+
 import pytest
 
 import tilegrad as tg
@@ -58,3 +60,15 @@ def test_the_progress_bar_can_be_turned_off(progress, capsys):
 def test_bad_options_are_refused(options, reason):
     with pytest.raises(tg.TilegradError, match=reason):
         tg.analyze(perceptron(), chip(), **options)
+
+
+def test_a_pin_may_name_a_core_that_the_tuning_leaves_out():
+    result = tg.analyze(small_step(), chip(4), mapping={"nodes": {"Gemm": {"cores": [3]}}, "tuning": {"most_cores": 1}})
+    assert set(result.tasks.core[result.tasks.op_type == "Gemm"]) == {"core3"}
+    assert tg.audit(result) == []
+
+
+def test_a_number_is_a_position_among_cores_with_names_of_their_own():
+    plain = chip(2)
+    renamed = replace(plain, cores=tuple(replace(core, name=f"tile{at}") for at, core in enumerate(plain.cores)))
+    assert set(tg.analyze(small_step(), renamed, mapping={"default": {"cores": [1]}}).tasks.core) == {"tile1"}

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilegrad.analysis.exports import save_table
     from tilegrad.analysis.mapping import save_mapping
     from tilegrad.analysis.numerics import gradient_exponents, precision_errors
+    from tilegrad.analysis.planners import compare_planners
     from tilegrad.analysis.result import Result
     from tilegrad.analysis.scratch import scratch_table
     from tilegrad.analysis.storage import load_result
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from tilegrad.analysis.verification import verify
     from tilegrad.backend import LossScale, Trainer, run
     from tilegrad.graph import Graph
-    from tilegrad.memory.comparison import compare_planners
     from tilegrad.memory.packing import pack
     from tilegrad.ops.custom import register_operator
     from tilegrad.parser import save_onnx
@@ -63,7 +63,7 @@ _HOMES = {
     "budget_plot": "plots.tradeoffs",
     "calibrate": "analysis.calibration",
     "compare": "analysis.comparison",
-    "compare_planners": "memory.comparison",
+    "compare_planners": "analysis.planners",
     "evaluation_graph": "training",
     "gradient_exponents": "analysis.numerics",
     "gradient_histogram": "plots.gradients",

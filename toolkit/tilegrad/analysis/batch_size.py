@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilegrad.accelerator import load_accelerator
 from tilegrad.analysis.budget import BudgetError
-from tilegrad.analysis.options import budget_bytes
-from tilegrad.analysis.pipeline import AcceleratorSource, analyze
+from tilegrad.analysis.options import size_bytes
+from tilegrad.analysis.pipeline import AcceleratorSource, analyze, require_analyze_options
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.errors import TilegradError, TilegradWarning, nearest
 
@@ -39,8 +38,9 @@ def largest_batch(
     [True, False]
     """
     chip = load_accelerator(accelerator)
-    limit_bytes = chip.offchip.capacity_bytes if limit is None else _limit_bytes(limit)
-    _check_arguments(dim, dims, options)
+    limit_bytes = chip.offchip.capacity_bytes if limit is None else size_bytes("limit", limit)
+    _check_dimensions(dim, dims)
+    require_analyze_options("largest_batch", options)
     smallest = load_workload(workload, {**(dims or {}), dim: 1})
     if dim not in smallest.dims:
         raise TilegradError(f"{smallest.name} has no dimension '{dim}'. {nearest(dim, smallest.dims)}")
@@ -72,22 +72,11 @@ def largest_batch(
     return found
 
 
-def _limit_bytes(limit: float | str) -> int:
-    try:
-        return budget_bytes(limit)
-    except TilegradError as error:
-        raise TilegradError(str(error).replace("memory_budget=", "limit=", 1)) from None
-
-
-def _check_arguments(dim: object, dims: object, options: Mapping[str, Any]) -> None:
+def _check_dimensions(dim: object, dims: object) -> None:
     if not isinstance(dim, str):
         raise TilegradError(f"dim={dim!r} is not a name. Give one such as 'batch'.")
     if dims is not None and (not isinstance(dims, Mapping) or dim in dims):
         raise TilegradError(f"dims={dims!r} must be a dictionary of the dimensions other than '{dim}'.")
-    known = list(inspect.signature(analyze).parameters)[2:]
-    for option in options:
-        if option not in known:
-            raise TilegradError(f"'{option}' is not an option of analyze. {nearest(option, known)}")
 
 
 def _search(peak_bytes: Callable[[int], int | None], first_bytes: int, limit_bytes: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilegrad.analysis.checkpoints import Choice, Chooser
+from tilegrad.analysis.recompute_choice import Choice, Chooser
 from tilegrad.analysis.search import Search
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
@@ -13,7 +13,8 @@ from tilegrad.graph import Graph
 from tilegrad.scheduler import Schedule
 from tilegrad.tiler import Strategy
 from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.order import issue_order, with_safe_updates
+from tilegrad.tiler.order import issue_order
+from tilegrad.tiler.updates import with_safe_updates
 from tilegrad.training import with_recomputation
 
 _ATTEMPTS = 4

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from tilegrad.accelerator.records import Accelerator, Core, Slot
+from tilegrad.accelerator.records import Core
+from tilegrad.cost import home_levels
 from tilegrad.scheduler import Schedule
 
 
 def _level_names(core: Core) -> list[str]:
     """A home goes by its memory's name, and an inner level by the core's and its own."""
-    levels = core.datapath.levels
-    names = [f"{core.name}.{level.name}" for level in levels]
-    for slot in Slot:
-        names[max(at for at, level in enumerate(levels) if slot in level.slots)] = core.homes[slot]
+    names = [f"{core.name}.{level.name}" for level in core.datapath.levels]
+    for level, memory in zip(home_levels(core.datapath), core.homes, strict=True):
+        names[level] = memory
     return names
 
 
 def energy_by_component(schedule: Schedule) -> dict[tuple[str, str], float]:
     """Joules by component and kind."""
-    chip: Accelerator = schedule.tiling.accelerator
+    chip = schedule.tiling.accelerator
     memories = {memory.name: memory for memory in (*chip.memories, chip.offchip)}
     levels = [_level_names(core) for core in chip.cores]
     joules: dict[tuple[str, str], float] = defaultdict(float)

@@ -8,9 +8,7 @@ import pandas as pd
 
 from tilegrad.analysis.advice import TRIAL_COLUMNS, doubling_trials
 from tilegrad.analysis.result import Result
-from tilegrad.analysis.waiting import Waits, waited_for
-
-__all__ = ["Explanation", "utilisation", "waited_for"]
+from tilegrad.analysis.waiting import Waits
 
 _LEAST_SPEEDUP = 1.02  # less is within what the search varies by
 _SATURATED_SHARE = 0.5

@@ -10,15 +10,16 @@ from tilegrad.files import parse_size
 from tilegrad.graph import Graph, Node, Phase
 
 
-def budget_bytes(memory_budget: float | str) -> int:
-    if isinstance(memory_budget, str):
+def size_bytes(argument: str, size: float | str) -> int:
+    """An argument that is a number of bytes, or text with a unit."""
+    if isinstance(size, str):
         try:
-            return int(parse_size(memory_budget))
-        except (TilegradError, ValueError) as error:
-            raise TilegradError(f"memory_budget={memory_budget!r}: {error}") from None
-    if isinstance(memory_budget, bool) or not isinstance(memory_budget, Real) or not 0 < memory_budget < math.inf:
-        raise TilegradError(f"memory_budget={memory_budget!r} is not a size. Give bytes above 0, or text like '2 GiB'.")
-    return int(memory_budget)
+            return int(parse_size(size))
+        except TilegradError as error:
+            raise TilegradError(f"{argument}={size!r}: {error}") from None
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1 <= size < math.inf:
+        raise TilegradError(f"{argument}={size!r} is not a size. Give bytes, 1 or more, or text like '2 GiB'.")
+    return int(size)
 
 
 def updates_early(step: Graph, updates: str) -> bool:

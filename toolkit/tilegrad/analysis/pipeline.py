@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
@@ -14,12 +15,12 @@ from typing import TypeAlias
 from tilegrad.accelerator import Accelerator, load_accelerator
 from tilegrad.analysis.budget import Planned, within_budget
 from tilegrad.analysis.mapping import MappingSource, with_mapped_recomputation, with_mapping
-from tilegrad.analysis.options import budget_bytes, updates_early
+from tilegrad.analysis.options import size_bytes, updates_early
 from tilegrad.analysis.result import Result
 from tilegrad.analysis.search import OBJECTIVES, Search
 from tilegrad.analysis.tables import tabulate
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
-from tilegrad.errors import TilegradError, TilegradWarning, require_choice
+from tilegrad.errors import TilegradError, TilegradWarning, nearest, require_choice
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
 from tilegrad.scheduler import Schedule, schedule_tiles
@@ -59,7 +60,7 @@ def analyze(
     require_choice("objective", objective, OBJECTIVES)
     if not isinstance(seed, Integral):
         raise TilegradError(f"seed={seed!r} is not a whole number.")
-    budget = None if memory_budget is None else budget_bytes(memory_budget)
+    budget = None if memory_budget is None else size_bytes("memory_budget", memory_budget)
     with _collector_paused():
         graph, accelerator = load_workload(step), load_accelerator(chip)
         strategy = _strategy(graph, fusion, mapping, updates)
@@ -106,6 +107,14 @@ def schedule(tiles: Tiling, chip: AcceleratorSource | None = None) -> Result:
             f"These tiles were cut for {tiles.accelerator.name} as it was. Call tile with the new chip."
         )
     return _result(schedule_tiles(tiles), tiles.graph)
+
+
+def require_analyze_options(caller: str, names: Iterable[str], withheld: tuple[str, ...] = ()) -> None:
+    """Refuse, before any work, a keyword that `caller` cannot pass on to `analyze`."""
+    known = [name for name in list(inspect.signature(analyze).parameters)[2:] if name not in withheld]
+    for name in names:
+        if name not in known:
+            raise TilegradError(f"{caller} has no option {name!r}. {nearest(name, known)}")
 
 
 def _strategy(step: Graph, fusion: str, mapping: MappingSource | None, updates: str) -> Strategy:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from tilegrad.accelerator.records import Accelerator, Slot
-from tilegrad.cost import peak_macs_per_cycle
+from tilegrad.accelerator.records import Accelerator
+from tilegrad.cost import home_levels, home_slots, peak_macs_per_cycle
 from tilegrad.ops import Family
 from tilegrad.scheduler import Schedule
 
@@ -35,15 +35,9 @@ def port_columns(schedule: Schedule) -> dict[str, list[float] | list[bool]]:
     chip = schedule.tiling.accelerator
     read: dict[str, float] = defaultdict(float)
     written: dict[str, float] = defaultdict(float)
-    home_levels = [
-        {
-            core.homes[slot]: max(at for at, level in enumerate(core.datapath.levels) if slot in level.slots)
-            for slot in reversed(Slot)
-        }
-        for core in chip.cores
-    ]
+    homes = [{name: home_levels(core.datapath)[slot] for name, slot in home_slots(core).items()} for core in chip.cores]
     for task in schedule.tasks:
-        for memory, level in home_levels[task.tile.core].items():
+        for memory, level in homes[task.tile.core].items():
             for cost in task.costs:
                 read[memory] += cost.read_bytes[level]
                 written[memory] += cost.write_bytes[level]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
 
+from tilegrad.accelerator.records import Core
 from tilegrad.analysis.energy import energy_by_component
 from tilegrad.analysis.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
 from tilegrad.analysis.result import COLUMNS, Result
@@ -15,26 +18,13 @@ from tilegrad.cost import Cost, peak_macs_per_cycle
 from tilegrad.graph import Phase, Role
 from tilegrad.ops import Family
 from tilegrad.ops.regions import describe
-from tilegrad.scheduler import Schedule, Task
+from tilegrad.scheduler import Buffer, Schedule, Task
 from tilegrad.tiler import Tiling
-from tilegrad.tiler.records import box_text, fused_names
+from tilegrad.tiler.records import box_text, fused_names, tile_macs
 
 Row = tuple[Any, ...]
-_TEXT = {
-    "node",
-    "op_type",
-    "phase",
-    "group",
-    "core",
-    "fused",
-    "tile",
-    "loop_nest",
-    "tensor",
-    "link",
-    "source",
-    "target",
-}
-_TEXT |= {"kind", "role", "memory", "region", "component"}
+_TEXT = {"node", "op_type", "phase", "group", "core", "fused", "tile", "loop_nest", "tensor", "link", "source"}
+_TEXT |= {"target", "kind", "role", "memory", "region", "component"}
 _OTHER_TYPES = dict.fromkeys(
     ("cycles", "energy_j", "compute_cycles", "peak_macs_per_cycle", "bytes_per_cycle"), "float64"
 )
@@ -43,29 +33,16 @@ _OTHER_TYPES |= dict.fromkeys(("streamed", "offchip", "writes"), "bool")
 
 def tabulate(schedule: Schedule) -> Result:
     tiling, chip = schedule.tiling, schedule.tiling.accelerator
-    tasks, operators = _task_and_operator_rows(schedule)
+    operators = _operator_rows(schedule)
     tops: dict[str, int] = defaultdict(int)
     for buffer in schedule.buffers:
         tops[buffer.memory] = max(tops[buffer.memory], buffer.offset_bytes + buffer.size_bytes)
     rows: dict[str, Sequence[Row]] = {
-        "operators": operators,
-        "tasks": tasks,
+        "operators": list(map(attrgetter(*COLUMNS["operators"]), operators)),
+        "tasks": [_task_row(task, chip.cores[task.tile.core]) for task in schedule.tasks],
         "dependencies": [(maker, task.tile.task) for task in schedule.tasks for maker in task.tile.producers],
         "transfers": list(_transfer_rows(schedule)),
-        "buffers": [
-            (
-                b.number,
-                b.tensor,
-                b.role.value,
-                b.memory,
-                b.offset_bytes,
-                b.size_bytes,
-                b.start_cycle,
-                b.end_cycle,
-                "staging" if b.region is None else describe(b.region),
-            )
-            for b in schedule.buffers
-        ],
+        "buffers": list(map(_buffer_row, schedule.buffers)),
         "memories": [
             (m.name, m.capacity_bytes, tops[m.name], m is chip.offchip) for m in (*chip.memories, chip.offchip)
         ],
@@ -79,7 +56,7 @@ def tabulate(schedule: Schedule) -> Result:
         "latency_s": schedule.latency_cycles / chip.clock_hz,
         "energy_j": float(sum(row[-1] for row in rows["energy"])),
         "lower_bound_cycles": tiling.lower_bound_cycles,
-        "macs": sum(row[3] for row in operators),
+        "macs": sum(row.macs for row in operators),
         "parameters": graph.count(graph.parameters),
         "trainable_parameters": graph.count(graph.trainable),
         "offchip_bytes": sum(
@@ -87,7 +64,7 @@ def tabulate(schedule: Schedule) -> Result:
         ),
         "peak_memory_bytes": peak_bytes,
         "fits": peak_bytes <= chip.offchip.capacity_bytes,
-        "saved_for_backward_bytes": saved_for_backward_bytes(tiling),
+        "saved_for_backward_bytes": _saved_for_backward_bytes(tiling),
         "clock_hz": chip.clock_hz,
         "offchip_capacity_bytes": chip.offchip.capacity_bytes,
         "peak_macs_per_cycle": chip_macs_per_cycle(schedule),
@@ -105,7 +82,7 @@ def tabulate(schedule: Schedule) -> Result:
     )
 
 
-def saved_for_backward_bytes(tiling: Tiling) -> int:
+def _saved_for_backward_bytes(tiling: Tiling) -> int:
     """The forward results and data inputs that a later phase reads, each stored tensor once."""
     graph, layout = tiling.graph, tiling.layout
     tasks = [node for node in graph.nodes if node.outputs[0] not in layout.views]
@@ -131,35 +108,53 @@ def _joules(cost: Cost) -> float:
     return cost.compute_energy_j + sum(cost.level_energy_j)
 
 
-def _task_and_operator_rows(schedule: Schedule) -> tuple[list[Row], list[Row]]:
+@dataclass(slots=True)
+class _OperatorRow:
+    node: str
+    op_type: str
+    phase: str
+    group: str
+    macs: int = 0
+    cycles: float = 0.0
+    energy_j: float = 0.0
+
+
+def _operator_rows(schedule: Schedule) -> list[_OperatorRow]:
     """An operator's MACs come from its whole nest and a task's from its box, so the audit can compare the two."""
     tiling = schedule.tiling
-    operators: dict[str, list[Any]] = {}
+    rows: dict[str, _OperatorRow] = {}
     for node in tiling.graph.nodes:
-        if node.source not in operators or node.outputs[0] not in tiling.layout.views:
-            operators[node.source] = [node.source, node.op_type, node.phase.value, 0, 0.0, 0.0, node.source]
+        if node.source not in rows or node.outputs[0] not in tiling.layout.views:
+            rows[node.source] = _OperatorRow(node.source, node.op_type, node.phase.value, group=node.source)
     for group in dict.fromkeys(wave.group for wave in tiling.waves):
         for member, node in enumerate(group.nodes):
-            macs = group.pattern.member_macs(member, tuple(map(range, group.pattern.extents)))
-            if macs or not operators[node.source][3]:
-                operators[node.source][6] = group.main.source
-            operators[node.source][3] += macs
-    tasks = []
+            row, macs = rows[node.source], group.pattern.member_macs(member, tuple(map(range, group.pattern.extents)))
+            if macs or not row.macs:
+                row.group = group.main.source
+            row.macs += macs
     for task in schedule.tasks:
-        group, box, core = task.group, task.tile.box, tiling.accelerator.cores[task.tile.core]
-        pattern, main = group.pattern, group.main
-        for node, cost in zip(group.nodes, task.costs, strict=True):
-            operators[node.source][4] += cost.cycles
-            operators[node.source][5] += _joules(cost)
-        products = [at for at, member in enumerate(pattern.members) if member.family is Family.PRODUCT]
-        peak = max((peak_macs_per_cycle(core.datapath, pattern.members[at].data_type) for at in products), default=0)
-        tasks.append((
-            task.tile.task, main.source, main.op_type, main.phase.value, core.name, task.start_cycle, task.end_cycle,
-            sum(pattern.member_macs(at, box) for at in products), fused_names(group), box_text(pattern, box),
-            task.blocking.steps, task.costs[pattern.main].loop_nest, sum(cost.compute_cycles for cost in task.costs),
-            sum(map(_joules, task.costs)), peak,
-        ))  # fmt: skip
-    return tasks, [tuple(row) for row in operators.values()]
+        for node, cost in zip(task.group.nodes, task.costs, strict=True):
+            rows[node.source].cycles += cost.cycles
+            rows[node.source].energy_j += _joules(cost)
+    return list(rows.values())
+
+
+def _task_row(task: Task, core: Core) -> Row:
+    group, box, costs = task.group, task.tile.box, task.costs
+    pattern, main = group.pattern, group.main
+    types = (member.data_type for member in pattern.members if member.family is Family.PRODUCT)
+    return (
+        task.tile.task, main.source, main.op_type, main.phase.value, core.name, task.start_cycle, task.end_cycle,
+        tile_macs(pattern, box), fused_names(group), box_text(pattern, box), task.blocking.steps,
+        costs[pattern.main].loop_nest, sum(cost.compute_cycles for cost in costs), sum(map(_joules, costs)),
+        max((peak_macs_per_cycle(core.datapath, each) for each in types), default=0),
+    )  # fmt: skip
+
+
+def _buffer_row(buffer: Buffer) -> Row:
+    place = (buffer.memory, buffer.offset_bytes, buffer.size_bytes, buffer.start_cycle, buffer.end_cycle)
+    region = "staging" if buffer.region is None else describe(buffer.region)
+    return (buffer.number, buffer.tensor, buffer.role.value, *place, region)
 
 
 def _transfer_rows(schedule: Schedule) -> Iterator[Row]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -14,10 +13,10 @@ import pandas as pd
 
 from tilegrad.accelerator import load_accelerator
 from tilegrad.analysis.budget import BudgetError
-from tilegrad.analysis.options import budget_bytes
-from tilegrad.analysis.pipeline import AcceleratorSource, analyze
+from tilegrad.analysis.options import size_bytes
+from tilegrad.analysis.pipeline import AcceleratorSource, analyze, require_analyze_options
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
-from tilegrad.errors import TilegradError, TilegradWarning, nearest
+from tilegrad.errors import TilegradError, TilegradWarning
 
 DEFAULT_COUNT = 6
 _TYPES = {
@@ -45,7 +44,7 @@ def budget_curve(
     >>> budget_curve("mlp", "edge_npu", ["1 GiB", "1 KiB"]).error.isna().tolist()
     [True, False]
     """
-    _check_options(options)
+    require_analyze_options("budget_curve", options, withheld=("memory_budget",))
     wanted = _checked_budgets(DEFAULT_COUNT if budgets is None else budgets)
     graph, accelerator = load_workload(step), load_accelerator(chip)
 
@@ -85,15 +84,8 @@ def _checked_budgets(budgets: Any) -> int | list[int]:
     if isinstance(budgets, Integral) and 2 <= int(budgets) <= most:
         return int(budgets)
     is_list = isinstance(budgets, Iterable) and not isinstance(budgets, str | bytes | Mapping)
-    if is_list and (sizes := [budget_bytes(budget) for budget in budgets]):
+    if is_list and (sizes := [size_bytes("budgets", budget) for budget in budgets]):
         return sizes
     raise TilegradError(
         f"budgets={budgets!r} is not valid. Give a count from 2 to {most:,}, or a list such as ['2 GiB', '1 GiB']."
     )
-
-
-def _check_options(options: Mapping[str, Any]) -> None:
-    known = set(inspect.signature(analyze).parameters) - {"step", "chip", "memory_budget"}
-    for name in options:
-        if name not in known:
-            raise TilegradError(f"budget_curve has no option {name!r}. {nearest(name, [*known, 'budgets'])}")

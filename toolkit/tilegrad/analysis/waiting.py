@@ -48,17 +48,6 @@ class Wait(NamedTuple):
     text: str
 
 
-def waited_for(result: Result, task: int) -> Wait:
-    """The last thing that a task needed before it could start. For many tasks, keep one `Waits`.
-
-    >>> import tilegrad as tg
-    >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
-    >>> waited_for(result, 3).cause.end_cycle <= int(result.tasks.start_cycle[3])
-    True
-    """
-    return Waits(result).of_task(task)
-
-
 class Waits:
     """A result's events, indexed by what they hold and what they fill."""
 

@@ -23,10 +23,14 @@ _STAND_INS = {
 }
 
 
-def operand_bytes(data_type: str) -> int:
+def operand_bits(data_type: str) -> int:
     """The width in the type's name; a type with none, such as bool, takes a byte."""
     bits = re.search(r"\d+", data_type)
-    return math.ceil(int(bits[0]) / 8) if bits else 1
+    return int(bits[0]) if bits else 8
+
+
+def operand_bytes(data_type: str) -> int:
+    return math.ceil(operand_bits(data_type) / 8)
 
 
 def running_type(datapath: Datapath, data_type: str) -> str | None:

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from tilegrad.accelerator.records import Flow, Slot
-from tilegrad.cost.loops import Floats, Ints, Role
+from tilegrad.cost.loops import Floats, Ints, LoopRole
 from tilegrad.cost.machine import Machine
 from tilegrad.cost.systolic import Pipelines, pipelines, spatial_elements
 
@@ -37,7 +37,7 @@ class Layouts:
 
 
 @lru_cache(maxsize=256)
-def layouts_of(machine: Machine, roles: tuple[Role, ...]) -> Layouts:
+def layouts_of(machine: Machine, roles: tuple[LoopRole, ...]) -> Layouts:
     factors = _fitting(machine, _enumerate(machine, roles))
     distinct = [np.unique(column, return_inverse=True) for column in factors.prod(axis=1).T]
     totals = tuple(tuple(int(value) for value in values) for values, _ in distinct)
@@ -58,7 +58,7 @@ def _factorings(size: int, parts: int) -> list[tuple[int, ...]]:
     return [(first, *rest) for first in reversed(divisors(size)) for rest in _factorings(size // first, parts - 1)]
 
 
-def _enumerate(machine: Machine, roles: tuple[Role, ...]) -> Floats:
+def _enumerate(machine: Machine, roles: tuple[LoopRole, ...]) -> Floats:
     """Axes that no memory tells apart act as one. A large array gets fewer roles on an axis, to bound the search."""
     datapath = machine.datapath
     alike: dict[tuple[int, ...], list[int]] = {}
@@ -71,7 +71,7 @@ def _enumerate(machine: Machine, roles: tuple[Role, ...]) -> Floats:
         if math.prod(map(len, options)) > _MOST_LAYOUTS:
             options = [[each for each in group if len(each) - each.count(1) <= most_roles] for group in options]
     chosen = np.array(list(itertools.product(*options)), float)
-    factors = np.ones((len(chosen), len(datapath.array), len(Role)))
+    factors = np.ones((len(chosen), len(datapath.array), len(LoopRole)))
     for position, axes in enumerate(groups):
         factors[:, axes[0], list(roles)] = chosen[:, position]
     return factors

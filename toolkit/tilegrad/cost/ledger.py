@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from tilegrad.accelerator.records import Flow, Slot
-from tilegrad.cost.loops import Floats
+from tilegrad.cost.loops import Floats, fastest_then_leanest
 from tilegrad.cost.machine import Machine
 from tilegrad.cost.records import Cost
-
-_TIE = 1 + 1e-9
 
 
 class Ledger:
@@ -52,7 +50,7 @@ class Ledger:
     def best(self, busy_cycles: Floats) -> int:
         """The candidate with the fewest cycles, then the least energy, then the first."""
         cycles = np.maximum(busy_cycles + self._waiting_cycles, self._port_cycles.max(axis=0, initial=0))
-        return int(np.where(cycles <= cycles.min() * _TIE, self._energy_j().sum(axis=0), np.inf).argmin())
+        return int(fastest_then_leanest(cycles, self._energy_j().sum(axis=0)).argmin())
 
     def cost(
         self, candidate: int, busy_cycles: float, compute_cycles: float, energy_j: float, utilisation: float, nest: str

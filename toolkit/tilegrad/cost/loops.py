@@ -18,9 +18,10 @@ from tilegrad.ops.nest import IndexMap, Loop, Nest
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.intp]
+WINDOW_LABELS = ("FY", "FX")
 
 
-class Role(IntEnum):
+class LoopRole(IntEnum):
     """A loop's part in a product. The first three are numbered as the slot that they reuse."""
 
     COLUMN = 0
@@ -36,7 +37,7 @@ class Product:
     loops: tuple[Loop, ...]
     maps: tuple[IndexMap, ...]  # by slot
     indexing: tuple[tuple[bool, ...], ...]  # for each slot, whether each loop indexes it
-    roles: tuple[Role, ...]
+    roles: tuple[LoopRole, ...]
     by_role: tuple[tuple[int, ...], ...]  # the loops of each role
 
 
@@ -46,7 +47,10 @@ def product_of(nest: Nest) -> Product:
     positions = range(len(nest.loops))
     used = [loops_of(index_map) for index_map in maps]
     roles = tuple(
-        next((Role(slot) for slot in (Slot.OUTPUT, Slot.SECOND, Slot.FIRST) if loop not in used[slot]), Role.GROUP)
+        next(
+            (LoopRole(slot) for slot in (Slot.OUTPUT, Slot.SECOND, Slot.FIRST) if loop not in used[slot]),
+            LoopRole.GROUP,
+        )
         for loop in positions
     )
     return Product(
@@ -54,12 +58,21 @@ def product_of(nest: Nest) -> Product:
         maps,
         tuple(tuple(loop in loops for loop in positions) for loops in used),
         roles,
-        tuple(tuple(loop for loop in positions if roles[loop] is role) for role in Role),
+        tuple(tuple(loop for loop in positions if roles[loop] is role) for role in LoopRole),
     )
 
 
 def loops_of(index_map: IndexMap) -> set[int]:
     return {loop for index in index_map for loop, coefficient in index.terms if coefficient}
+
+
+def is_convolution(loops: tuple[Loop, ...]) -> bool:
+    return any(loop.label in WINDOW_LABELS for loop in loops)
+
+
+def fastest_then_leanest(cycles: Floats, energy_j: Floats) -> Floats:
+    """The energies, made infinite for all but the candidates with the fewest cycles."""
+    return np.where(cycles <= cycles.min() * (1 + 1e-9), energy_j, np.inf)
 
 
 def ceil_div(amount: int, part: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilegrad.accelerator.records import Datapath, Flow, Slot
+from tilegrad.accelerator.records import Core, Datapath, Flow, Slot
 from tilegrad.cost.data_types import accumulator_bytes, operand_bytes, relative_rate
 
 
@@ -48,12 +48,23 @@ class Machine:
 
 
 @lru_cache(maxsize=1024)
+def home_levels(datapath: Datapath) -> tuple[int, ...]:
+    """For each slot, the outermost level that holds it."""
+    return tuple(max(at for at, level in enumerate(datapath.levels) if slot in level.slots) for slot in Slot)
+
+
+def home_slots(core: Core) -> dict[str, Slot]:
+    """Each of a core's home memories, with the first slot that lives in it."""
+    return {core.homes[slot]: slot for slot in reversed(Slot)}
+
+
+@lru_cache(maxsize=1024)
 def machine_of(datapath: Datapath, data_type: str) -> Machine:
     levels = datapath.levels
     rate = relative_rate(datapath, data_type)
     widths_bytes = (operand_bytes(data_type), operand_bytes(data_type), accumulator_bytes(datapath, data_type))
     holders = [[number for number, level in enumerate(levels) if slot in level.slots] for slot in Slot]
-    homes = tuple(numbers[-1] for numbers in holders)
+    homes = home_levels(datapath)
     inner = tuple(
         tuple(number for number in holders[slot][:-1] if levels[number].size_bytes >= widths_bytes[slot])
         for slot in Slot

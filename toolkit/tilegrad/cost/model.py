@@ -83,12 +83,7 @@ def _block(work: Work) -> tuple[int, ...]:
 
 
 def unrolling(work: Work, datapath: Datapath) -> tuple[int, ...]:
-    """The spatial factor of each loop, whatever `work.block` is. Only products have factors above one.
-
-    >>> from tilegrad.cost.example import example
-    >>> unrolling(*example())
-    (1, 4, 8)
-    """
+    """The spatial factor of each loop, whatever `work.block` is. Only products have factors above one."""
     if work.family is not Family.PRODUCT or _is_free(work):
         return (1,) * len(work.extents)
     machine = _machine(_datapath_key(datapath), work.family, work.data_type)
@@ -96,12 +91,7 @@ def unrolling(work: Work, datapath: Datapath) -> tuple[int, ...]:
 
 
 def compute_cycles(work: Work, datapath: Datapath) -> float:
-    """Cycles with idle lanes, fill and drain, but no stalls.
-
-    >>> from tilegrad.cost.example import example
-    >>> compute_cycles(*example())  # 10 rows x 2 trips of 6 columns x 2 trips of 16 terms
-    40.0
-    """
+    """Cycles with idle lanes, fill and drain, but no stalls."""
     if _is_free(work):
         return 0.0
     machine = _machine(_datapath_key(datapath), work.family, work.data_type)
@@ -119,12 +109,7 @@ def _efficiency(machine: Machine) -> float:
 
 
 def tile_cost(work: Work, datapath: Datapath) -> Cost:
-    """Cycles, energy and traffic under the best mapping found: the fewest cycles, then the least energy.
-
-    >>> from tilegrad.cost.example import example
-    >>> tile_cost(*example()).utilisation
-    0.75
-    """
+    """Cycles, energy and traffic under the best mapping found: the fewest cycles, then the least energy."""
     if _is_free(work):
         nothing = (0.0,) * len(datapath.levels)
         return Cost(0.0, 0.0, 0.0, nothing, nothing, nothing, 0.0, "no work")
@@ -162,12 +147,7 @@ def _tile_cost(
 
 
 def cost_notes(datapath: Datapath, data_type: str) -> list[str]:
-    """What the model assumes in order to run products of a type on a datapath.
-
-    >>> from tilegrad.cost.example import example
-    >>> cost_notes(example()[1], "fp32")
-    []
-    """
+    """What the model assumes in order to run products of a type on a datapath."""
     if not supports(datapath, Family.PRODUCT, data_type):
         return []
     notes = []

@@ -14,11 +14,11 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from tilegrad.cost.loops import Ints, Role
+from tilegrad.cost.loops import Ints, LoopRole
 
 _ORDERS = 192
 _DEPTH = 64  # doublings of one role that are told apart
-_REUSING_ROLES = (Role.COLUMN, Role.ROW, Role.REDUCED)
+_REUSING_ROLES = (LoopRole.COLUMN, LoopRole.ROW, LoopRole.REDUCED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Orders:
 @cache
 def _ranks() -> Ints:
     """[order, role, doubling]: its place in the order. Groups reuse nothing, so they come last."""
-    sequences: list[list[Role]] = []
+    sequences: list[list[LoopRole]] = []
     for first, second, third in itertools.permutations(_REUSING_ROLES):
         sequences += [[first] * _DEPTH + [second] * _DEPTH] * 2  # whole roles; twice, for both orders within a role
         sequences += [[first] * _DEPTH + [second, third] * _DEPTH, [first, second, third] * _DEPTH]
@@ -44,12 +44,14 @@ def _ranks() -> Ints:
             sequence += [_REUSING_ROLES[role]] * (1, 2, 2, 3, 3, 4, 5, 6, 8)[int(draw() * 9)]
             role = (role + 1 + int(draw() * 2)) % 3
         sequences.append(sequence)
-    rest = [role for role in Role for _ in range(_DEPTH)]
-    return np.array([[np.flatnonzero(np.array(each + rest) == role)[:_DEPTH] for role in Role] for each in sequences])
+    rest = [role for role in LoopRole for _ in range(_DEPTH)]
+    return np.array(
+        [[np.flatnonzero(np.array(each + rest) == role)[:_DEPTH] for role in LoopRole] for each in sequences]
+    )
 
 
 @lru_cache(maxsize=64)
-def orders_of(roles: tuple[Role, ...], depths: tuple[int, ...], indexing: tuple[tuple[bool, ...], ...]) -> Orders:
+def orders_of(roles: tuple[LoopRole, ...], depths: tuple[int, ...], indexing: tuple[tuple[bool, ...], ...]) -> Orders:
     """The orders of loops that double `depths` times. Within a role, every other order starts from the last loop."""
     owners = np.repeat(np.arange(len(depths)), depths)
     owner_roles = np.array(roles, np.intp)[owners]

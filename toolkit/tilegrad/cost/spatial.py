@@ -10,12 +10,17 @@ import numpy as np
 
 from tilegrad.accelerator.records import Slot
 from tilegrad.cost.layouts import layouts_of
-from tilegrad.cost.loops import Product, Role, ceil_div, trips, working_steps
+from tilegrad.cost.loops import LoopRole, Product, ceil_div, fastest_then_leanest, trips, working_steps
 from tilegrad.cost.machine import Machine
 from tilegrad.cost.systolic import Pipelines, pipelines
 
-_LABEL_ROLES = {"G": Role.GROUP, "K": Role.COLUMN, "C": Role.REDUCED, "FY": Role.REDUCED, "FX": Role.REDUCED}
-_TIE = 1 + 1e-9
+_LABEL_ROLES = {
+    "G": LoopRole.GROUP,
+    "K": LoopRole.COLUMN,
+    "C": LoopRole.REDUCED,
+    "FY": LoopRole.REDUCED,
+    "FX": LoopRole.REDUCED,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +82,14 @@ def _unrolling(factors: list[int], by_axis: list[list[float]], pipeline: Pipelin
 def _dataflow_of(machine: Machine) -> tuple[list[tuple[int, str, int]], Pipelines]:
     """A fixed dataflow as (axis, label, factor), with the factors cut down to the axes."""
     array = machine.datapath.array
-    layout = np.ones((1, len(array), len(Role)))
+    layout = np.ones((1, len(array), len(LoopRole)))
     entries = []
     for axis, (room, wishes) in enumerate(zip(array, machine.datapath.dataflow or (), strict=False)):
         for label, wish in wishes:
             factor = min(wish, room)
             room //= factor
             entries.append((axis, label, factor))
-            layout[0, axis, _LABEL_ROLES.get(label, Role.ROW)] *= factor
+            layout[0, axis, _LABEL_ROLES.get(label, LoopRole.ROW)] *= factor
     return entries, pipelines(machine, layout)
 
 
@@ -94,13 +99,13 @@ def _trips_by_room(sizes: tuple[int, ...], rooms: tuple[int, ...]) -> tuple[floa
 
 
 @lru_cache(maxsize=1 << 14)
-def _best_layout(machine: Machine, roles: tuple[Role, ...], sizes: tuple[tuple[int, ...], ...]) -> int:
+def _best_layout(machine: Machine, roles: tuple[LoopRole, ...], sizes: tuple[tuple[int, ...], ...]) -> int:
     """Fewest cycles, with an estimate of stalls, then least energy, then the first listed."""
     layouts = layouts_of(machine, roles)
     by_room = [each for pair in zip(sizes, layouts.totals, strict=True) for each in _trips_by_room(*pair)]
     role_trips = np.array(by_room)[layouts.total_of]
-    reduced = role_trips[Role.REDUCED]
-    tiles = role_trips[Role.COLUMN] * role_trips[Role.ROW] * role_trips[Role.GROUP]
+    reduced = role_trips[LoopRole.REDUCED]
+    tiles = role_trips[LoopRole.COLUMN] * role_trips[LoopRole.ROW] * role_trips[LoopRole.GROUP]
     steps = np.ceil(tiles / machine.datapath.count) * reduced
     cycles = steps / machine.rate
     if machine.datapath.systolic_axes:
@@ -116,14 +121,14 @@ def _best_layout(machine: Machine, roles: tuple[Role, ...], sizes: tuple[tuple[i
     supplied *= elements
     cycles = np.maximum(cycles, np.einsum("psl,vsl->vpl", supplies.port_cycles, supplied).max(axis=1, initial=0))
     energy_j = np.einsum("sl,vsl->vl", supplies.energy_j, supplied)
-    return int(np.where(cycles <= cycles.min() * _TIE, energy_j, np.inf).min(axis=0).argmin())
+    return int(fastest_then_leanest(cycles, energy_j).min(axis=0).argmin())
 
 
 def _free(product: Product, machine: Machine, sizes: list[int]) -> Unrolling:
     by_role = [[loop for loop in loops if sizes[loop] > 1] for loops in product.by_role]
     role_sizes = tuple(tuple(sizes[loop] for loop in loops) for loops in by_role)
     # A role with nothing to unroll still offers a place for lanes that are better left idle.
-    roles = tuple(role for role in Role if role is not Role.GROUP or by_role[role])
+    roles = tuple(role for role in LoopRole if role is not LoopRole.GROUP or by_role[role])
     layouts = layouts_of(machine, roles)
     best = _best_layout(machine, roles, role_sizes)
     factors = [1] * len(sizes)
@@ -144,7 +149,7 @@ def array_cycles(product: Product, machine: Machine, extents: tuple[int, ...], b
     """Cycles with idle lanes, idle units, fill and drain."""
     unrolling = unroll(product, machine, extents)
     counts = list(map(trips, product.loops, extents, block, unrolling.factors))
-    reduced = math.prod(counts[loop] for loop in product.by_role[Role.REDUCED])
+    reduced = math.prod(counts[loop] for loop in product.by_role[LoopRole.REDUCED])
     steps = math.prod(counts)
     unit_steps = ceil_div(steps // reduced, machine.datapath.count) * reduced
     fills = 1

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilegrad.accelerator.records import Slot
-from tilegrad.cost.loops import Floats, Ints, Role
+from tilegrad.cost.loops import Floats, Ints, LoopRole
 from tilegrad.cost.machine import Machine
 
 _STATIONARY_PREFERENCE = np.array([Slot.SECOND, Slot.FIRST, Slot.OUTPUT])
@@ -42,7 +42,7 @@ def pipelines(machine: Machine, layouts: Floats) -> Pipelines:
     # The operand that is passed along least stays put.
     sharing = layouts[:, axes].prod(axis=1)[:, _STATIONARY_PREFERENCE]
     stationary = _STATIONARY_PREFERENCE[sharing.argmin(axis=1)]
-    shift_cycles = sizes[layouts[:, axes, Role.REDUCED].argmax(axis=1)]
+    shift_cycles = sizes[layouts[:, axes, LoopRole.REDUCED].argmax(axis=1)]
     fill_cycles = (sizes - 1).sum() + np.where(stationary == Slot.OUTPUT, 0, shift_cycles)
     holds_next = np.zeros(len(layouts), bool)
     for slot in Slot:

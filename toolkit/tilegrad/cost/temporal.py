@@ -12,7 +12,7 @@ import numpy as np
 
 from tilegrad.accelerator.records import Flow, Slot
 from tilegrad.cost.ledger import Ledger
-from tilegrad.cost.loops import Floats, Ints, Product, Role, ceil_div, footprint, tile_count, working_steps
+from tilegrad.cost.loops import Floats, Ints, LoopRole, Product, ceil_div, footprint, tile_count, working_steps
 from tilegrad.cost.machine import Machine
 from tilegrad.cost.orders import orders_of
 from tilegrad.cost.records import Cost, Work
@@ -34,8 +34,8 @@ class _Search:
         self.unrolling = unroll(product, machine, work.extents)
         self.factors = np.array(self.unrolling.factors, float)
         self.extents = np.array(work.extents, float)[:, None]
-        self.reduced = list(product.by_role[Role.REDUCED])
-        self.parallel = [loop for loop, role in enumerate(product.roles) if role is not Role.REDUCED]
+        self.reduced = list(product.by_role[LoopRole.REDUCED])
+        self.parallel = [loop for loop, role in enumerate(product.roles) if role is not LoopRole.REDUCED]
         self.macs = math.prod(map(working_steps, product.loops, work.extents))
         self.density = self.macs / math.prod(work.extents)
 

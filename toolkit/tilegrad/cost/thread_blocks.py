@@ -11,12 +11,11 @@ import numpy as np
 
 from tilegrad.accelerator.records import Datapath, Flow, Slot
 from tilegrad.cost.data_types import for_type, relative_rate
-from tilegrad.cost.loops import Floats, Product, Role, working_steps
-from tilegrad.cost.machine import Machine
+from tilegrad.cost.loops import WINDOW_LABELS, Floats, LoopRole, Product, is_convolution, working_steps
+from tilegrad.cost.machine import Machine, home_levels
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Loop, Nest
+from tilegrad.ops.nest import Nest
 
-_WINDOW = ("FY", "FX")
 _SIDES = (16, 32, 64, 128, 256)
 _LARGEST_TILE = (128, 256)  # its FP32 sums take half of a 256 KiB register file
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
@@ -40,13 +39,18 @@ class Menu:
 
     def __init__(self, datapath: Datapath, data_type: str, sizes: Floats) -> None:
         """A row of `sizes` is a product's columns, rows, reduced terms and groups."""
-        columns, rows, reduced, groups = (sizes[:, role, None] for role in Role)
+        columns, rows, reduced, groups = (sizes[:, role, None] for role in LoopRole)
         rate = math.prod(datapath.array) * relative_rate(datapath, data_type)
         blocks = groups * np.ceil(rows / _ROWS) * np.ceil(columns / _COLUMNS) * _SPLIT
         self.waves = np.ceil(blocks / datapath.count)
         self._term_cycles = self.waves * (_ROWS * _COLUMNS / rate)
         self._terms = np.ceil(reduced / _SPLIT)
-        self._summing_cycles = groups * rows * columns * (_SPLIT * (_SPLIT > 1) * _PARTIAL_SUM_BYTES / _home(datapath))
+        self._summing_cycles = (
+            groups
+            * rows
+            * columns
+            * (_SPLIT * (_SPLIT > 1) * _PARTIAL_SUM_BYTES / _gathering_bytes_per_cycle(datapath))
+        )
         self._untiled_cycles = sizes.prod(axis=1) / datapath.count * max(_UNTILED_OPERATIONS / datapath.lanes, 1 / rate)
 
     def cycles(self, efficiency: float | Floats, half_rate_tile: float, prologue: float) -> Floats:
@@ -57,9 +61,9 @@ class Menu:
         return np.hstack([tiled, self._untiled_cycles[:, None] / efficiency])
 
 
-def _home(datapath: Datapath) -> float:
+def _gathering_bytes_per_cycle(datapath: Datapath) -> float:
     """Bytes a cycle into the memory that gathers partial sums."""
-    home = next(level for level in reversed(datapath.levels) if Slot.OUTPUT in level.slots)
+    home = datapath.levels[home_levels(datapath)[Slot.OUTPUT]]
     rates = (port.bytes_per_cycle for port in home.ports if (Slot.OUTPUT, Flow.FROM_BELOW) in port.flows)
     return next(rates, math.inf)
 
@@ -70,10 +74,6 @@ def role_sizes(product: Product, extents: tuple[int, ...]) -> list[int]:
     return [math.prod(steps[loop] for loop in loops) for loops in product.by_role]
 
 
-def is_convolution(loops: tuple[Loop, ...]) -> bool:
-    return any(loop.label in _WINDOW for loop in loops)
-
-
 def speed_figure(product: Product) -> str | None:
     """Which figure gives a product's speed against a matrix product. Libraries have faster algorithms, Winograd's and
     the FFT, for a window that slides one element at a time."""
@@ -81,7 +81,7 @@ def speed_figure(product: Product) -> str | None:
         return None
     sliding = [index for index_map in product.maps for index in index_map if len(index.terms) > 1]
     dense = all(index.divisor == 1 and all(abs(step) == 1 for _, step in index.terms) for index in sliding)
-    has_window = any(loop.label in _WINDOW and loop.size > 1 for loop in product.loops)
+    has_window = any(loop.label in WINDOW_LABELS and loop.size > 1 for loop in product.loops)
     return "winograd_speed" if dense and has_window else "convolution_speed"
 
 

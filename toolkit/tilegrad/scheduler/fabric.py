@@ -84,9 +84,8 @@ class Fabric:
             return [targets]
         sets: dict[tuple[str, ...], list[Buffer]] = {}
         for target in targets:
-            sets.setdefault(tuple(channel.name for channel in self.paths(source, target.memory)[0].route), []).append(
-                target
-            )
+            route = self.paths(source, target.memory)[0].route
+            sets.setdefault(tuple(channel.name for channel in route), []).append(target)
         return list(sets.values())
 
     def _path(self, source: str, target: str, route: tuple[Channel, ...]) -> Path:

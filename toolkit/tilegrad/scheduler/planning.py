@@ -14,7 +14,8 @@ from tilegrad.ops.regions import Region, intersection, remainder, volume
 from tilegrad.scheduler.records import Buffer, Piece
 from tilegrad.scheduler.residency import Residency
 from tilegrad.tiler import Tiling, Wave
-from tilegrad.tiler.blocking import Blocking, best_blocking, footprint, region_elements
+from tilegrad.tiler.blocking import Blocking, best_blocking
+from tilegrad.tiler.footprints import footprint, region_elements
 
 _TRIFLE = 1 / 64  # of a memory; an operand this small is always kept
 _NEAR_WAVES = 4

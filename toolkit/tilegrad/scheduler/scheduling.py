@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from tilegrad.graph import Phase
+from tilegrad.graph import Phase, Role
 from tilegrad.memory.packing import pack
 from tilegrad.scheduler.fabric import Fabric
 from tilegrad.scheduler.planning import WavePlanner
@@ -45,7 +45,7 @@ def _place_offchip(tiling: Tiling, residency: Residency, latency: int) -> None:
     """Weights, state and results stay to the end of the step; the rest go after their last use."""
     graph, alignment = tiling.graph, tiling.accelerator.offchip.alignment_bytes
     made = {name for node in graph.nodes for name in node.outputs}
-    lasting = [name for name, tensor in graph.tensors.items() if name not in made and tensor.role != "input"]
+    lasting = [name for name, tensor in graph.tensors.items() if name not in made and tensor.role is not Role.INPUT]
     for name in (*lasting, *graph.updates, *sorted(residency.results)):
         residency.offchip_buffer(name).end_cycle = latency
     for name in graph.inputs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tilegrad.accelerator.records import Slot, ThreadBlocks
+from tilegrad.cost import home_levels, home_slots
 from tilegrad.cost.thread_blocks import kernel_kind
 from tilegrad.graph import Role
 from tilegrad.ops.regions import volume
@@ -240,17 +241,15 @@ class WaveRun:
 
     def _ports_done(self, position: int, task: Task, begin: int) -> int:
         """When the home memories' ports have served the task and its streams, in turn with other cores."""
-        homes, levels = self.planner.homes[position], self.planner.pool.datapath.levels
+        core, levels = self.tiling.accelerator.cores[task.tile.core], home_levels(self.planner.pool.datapath)
+        loaded_bytes, stored_bytes = self.stream_bytes[position]
         demand: dict[tuple[str, bool], float] = {}
-        for memory, slot in {homes[slot]: slot for slot in reversed(Slot)}.items():
-            level = max(number for number, each in enumerate(levels) if slot in each.slots)
-            ports = self.fabric.memories[memory]
-            read = sum(cost.read_bytes[level] for cost in task.costs) + self.stream_bytes[position][1] * (
-                memory == homes[Slot.OUTPUT]
-            )
-            written = sum(cost.write_bytes[level] for cost in task.costs) + self.stream_bytes[position][0] * (
-                slot is Slot.FIRST
-            )
+        for memory, slot in home_slots(core).items():
+            level, ports = levels[slot], self.fabric.memories[memory]
+            read = sum(cost.read_bytes[level] for cost in task.costs)
+            read += stored_bytes if memory == core.homes[Slot.OUTPUT] else 0
+            written = sum(cost.write_bytes[level] for cost in task.costs)
+            written += loaded_bytes if slot is Slot.FIRST else 0
             demand[memory, False] = read / ports.read_bytes_per_cycle
             key = (memory, not ports.single_port)
             demand[key] = demand.get(key, 0) + written / ports.write_bytes_per_cycle

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilegrad.accelerator.records import Datapath, Slot
+from tilegrad.accelerator.records import Datapath
 from tilegrad.cost import Cost, accumulator_bytes, compute_cycles, tile_cost, unrolling
+from tilegrad.cost.loops import WINDOW_LABELS
 from tilegrad.graph import Array
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Index
+from tilegrad.tiler.footprints import footprint, region_elements
 from tilegrad.tiler.pattern import Operand, Pattern
 
 _GRID_POINTS = 1500
@@ -97,68 +98,6 @@ def best_blocking(
     return min((each for each in (found, finer) if each), key=lambda each: each.cycles, default=None)
 
 
-@lru_cache(maxsize=16384)
-def least_bytes(pattern: Pattern, home_of_slot: tuple[int, ...], alignment_bytes: int) -> tuple[int, ...]:
-    """For each home, the staging that the smallest sub-tile needs."""
-    smallest = [1] * len(pattern.axes)
-    needs = [0] * len(Slot)
-
-    def add(operand: Operand, element_bytes: int, copies: int) -> None:
-        size = int(footprint(pattern, operand, smallest)) * element_bytes
-        needs[home_of_slot[operand.slot]] += copies * -(-size // alignment_bytes) * alignment_bytes
-
-    for operand in (*pattern.reads, *pattern.writes):
-        add(operand, operand.element_bytes, 2 if operand.axes else 1)
-    for operand in pattern.locals:
-        add(operand, operand.element_bytes, 1)
-    if any(axis.reduction for axis in pattern.axes):
-        for operand in pattern.accumulators:
-            add(operand, max(4, operand.element_bytes), 1)
-    return tuple(needs)
-
-
-def _terms(pattern: Pattern, operand: Operand, index: Index, sizes: Any) -> list[tuple[int | None, Any, int]]:
-    """For each loop of an index that has more than one value: its axis, its extent and its coefficient."""
-    terms = []
-    for loop, coefficient in index.terms:
-        size, axis = pattern.members[operand.member].nest.loops[loop].size, pattern.loop_axes[operand.member][loop]
-        if size != 1:
-            extent = size if axis is None else sizes[axis] * (size // pattern.axes[axis].size)
-            terms.append((axis, extent, abs(coefficient)))
-    return terms
-
-
-def _least(count: Any, size: int) -> Any:
-    return np.minimum(count, size) if isinstance(count, np.ndarray) else min(count, size)
-
-
-def _axis_footprint(terms: list[tuple[int | None, Any, int]], index: Index, size: int) -> Any:
-    if index.lookup:
-        return _least(math.prod(extent for _, extent, _ in terms), size)
-    if index.loop is not None:
-        return terms[0][1] if terms else 1
-    reach = sum((extent - 1) * coefficient for _, extent, coefficient in terms)
-    if index.divisor > 1:
-        return _least(-(-reach // index.divisor) + index.extent, size)
-    step = math.gcd(*(coefficient for *_, coefficient in terms)) if terms and index.extent == 1 else 1
-    return _least(reach / step + index.extent, size)
-
-
-def footprint(pattern: Pattern, operand: Operand, sizes: Any) -> Any:
-    """An upper bound on the elements that a sub-tile touches. `sizes` are numbers or arrays, one for each axis."""
-    axes = zip(operand.index_map, operand.shape, strict=True)
-    return math.prod(_axis_footprint(_terms(pattern, operand, index, sizes), index, size) for index, size in axes)
-
-
-def region_elements(pattern: Pattern, operand: Operand, extents: tuple[int, ...]) -> float:
-    """The elements that a task may touch: for a lookup, the whole table."""
-    axes = zip(operand.index_map, operand.shape, strict=True)
-    return math.prod(
-        size if index.lookup else float(_axis_footprint(_terms(pattern, operand, index, extents), index, size))
-        for index, size in axes
-    )
-
-
 def _granules(pattern: Pattern, extents: tuple[int, ...], datapath: Datapath) -> list[int]:
     """For each axis, the multiple of which a sub-tile must be to keep the array full."""
     granules = [1] * len(extents)
@@ -186,7 +125,7 @@ def _sizes_to_try(
     if not complete and points == _GRID_POINTS:
         # Splitting a window or starving the array seldom pays, so the coarse grid leaves those out.
         options = [
-            sizes[:1] if axis.label in ("FY", "FX") else [size for size in sizes if size >= min(granule, sizes[0])]
+            sizes[:1] if axis.label in WINDOW_LABELS else [size for size in sizes if size >= min(granule, sizes[0])]
             for sizes, axis, granule in zip(options, pattern.axes, granules, strict=True)
         ]
     while math.prod(map(len, options)) > points:
@@ -218,7 +157,7 @@ class _Grid:
         reducer = pattern.members[pattern.reducer]
         wide = accumulator_bytes(datapath, reducer.data_type) if reducer.data_type == "int8" else 4
         self.accumulator_bytes = min(wide, 4)
-        self.compute_cycles = member_cycles(pattern, extents, datapath) * self._idle_factor(extents, granules, datapath)
+        self.compute_cycles = member_cycles(pattern, extents, datapath) * self._idle_factor(granules)
         mean = [extent / trips for extent, trips in zip(extents, self.trips, strict=True)]
         mean_bytes = [footprint(pattern, read, mean) * read.element_bytes for read in pattern.reads]
         # Only a tie-break: cutting outer axes first keeps a sub-tile's bytes together.
@@ -236,9 +175,9 @@ class _Grid:
     def _product(self, arrays: list[Array]) -> Array:
         return reduce(np.multiply, arrays, self.ones)
 
-    def _idle_factor(self, extents: tuple[int, ...], granules: list[int], datapath: Datapath) -> Array:
+    def _idle_factor(self, granules: list[int]) -> Array:
         factor = self.ones
-        for extent, granule, block, trips in zip(extents, granules, self.blocks, self.trips, strict=True):
+        for extent, granule, block, trips in zip(self.extents, granules, self.blocks, self.trips, strict=True):
             if granule > 1:
                 passes = (trips - 1) * np.ceil(block / granule) + np.ceil((extent - (trips - 1) * block) / granule)
                 factor = factor * passes / -(-extent // granule)

@@ -13,12 +13,12 @@ from tilegrad.ops import Family
 from tilegrad.tiler.gathering import gathered
 from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.members import member_of
-from tilegrad.tiler.order import overwrites_safely
 from tilegrad.tiler.pattern import Link, Pattern, Wiring, pattern_of
 from tilegrad.tiler.pins import Pins
 from tilegrad.tiler.pools import Pool, pools_of
 from tilegrad.tiler.records import Group
 from tilegrad.tiler.splits import Resident, ranked_splits
+from tilegrad.tiler.updates import overwrites_safely
 
 _MAX_MEMBERS = 32
 _MAX_CHAINED_PRODUCTS = 2  # as in attention; more share too few loops to pay
@@ -47,6 +47,7 @@ class Fuser:
             for name in node.inputs:
                 for root in layout.stored(name):
                     self.readers.setdefault(root, set()).add(node.name)
+        self._pinned_nodes: set[str] = set()
         self.made = {name for node in order for name in node.outputs}
         self.small_bytes = max(pool.pooled_bytes for pool in pools) // 4
 
@@ -57,7 +58,7 @@ class Fuser:
     def groups(self) -> list[Group]:
         """With fusion off, only the primitives of one source node fuse."""
         runs = gathered(self.order, self.pins.strategy.groups, self.layout, self.state_of)
-        self.pinned = {node.name for run, is_pinned in runs if is_pinned for node in run}
+        self._pinned_nodes = {node.name for run, is_pinned in runs if is_pinned for node in run}
         groups = self._merge([self._pinned(run) if len(run) > 1 else self.single(run[0]) for run, _ in runs], True)
         return self._merge(groups, False) if self.pins.strategy.fusion == "auto" else groups
 
@@ -144,7 +145,7 @@ class Fuser:
         if len(nodes) > _MAX_MEMBERS or not self._may_share_a_task(parts) or self._is_own_kernel(parts):
             return None
         strategy = self.pins.strategy
-        if parts[1].nodes[0].name in strategy.cuts or any(part.nodes[0].name in self.pinned for part in parts):
+        if parts[1].nodes[0].name in strategy.cuts or any(part.nodes[0].name in self._pinned_nodes for part in parts):
             return None
         group = self.group(nodes)
         if (

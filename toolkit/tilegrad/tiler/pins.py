@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from tilegrad.accelerator.records import Accelerator
+from tilegrad.cost.loops import is_convolution
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Graph, Node
 from tilegrad.ops import Family
@@ -68,11 +70,7 @@ def axis_names(pattern: Pattern) -> tuple[str, ...]:
 def axis_named(pattern: Pattern, loop: str) -> int | None:
     names = axis_names(pattern)
     main = pattern.members[pattern.main]
-    if (
-        loop == "D"
-        and main.family is Family.PRODUCT
-        and not any(each.label in ("FY", "FX") for each in main.nest.loops)
-    ):
+    if loop == "D" and main.family is Family.PRODUCT and not is_convolution(main.nest.loops):
         loop = "OX"  # Stream's name for a matrix product's rows
     return names.index(loop) if loop in names else None
 
@@ -181,9 +179,10 @@ def _core_numbers(key: str, pin: Pin, accelerator: Accelerator) -> tuple[int, ..
     if pin.cores is None:
         return None
     names, numbers = [core.name for core in accelerator.cores], []
+    # A number is Stream's id of a core, and where cores have names of their own, a position.
+    has_ids = any(re.fullmatch(r"core\d+", name) for name in names)
     for core in pin.cores:
-        # A number is Stream's id of a core, and where cores have names of their own, a position.
-        if isinstance(core, int) and f"core{core}" not in names and not any(name[4:].isdigit() for name in names):
+        if isinstance(core, int) and not has_ids:
             core = names[core] if 0 <= core < len(names) else core
         name = f"core{core}" if isinstance(core, int) else core
         if name not in names:

@@ -8,9 +8,10 @@ from functools import lru_cache
 
 from tilegrad.accelerator.records import Accelerator, Channel, Core, Datapath, Slot
 from tilegrad.accelerator.topology import Topology
-from tilegrad.cost import supports
+from tilegrad.cost import home_levels, supports
 from tilegrad.ops import Family
-from tilegrad.tiler.blocking import Room, least_bytes
+from tilegrad.tiler.blocking import Room
+from tilegrad.tiler.footprints import least_bytes
 from tilegrad.tiler.pattern import Pattern
 
 # Where no core declares a family, the cores of the next one stand in.
@@ -78,7 +79,7 @@ def pools_of(accelerator: Accelerator, topology: Topology, cores: Iterable[int])
     return tuple(_pool(accelerator, topology, numbers, declared) for numbers in alike.values())
 
 
-def stand_in(family: Family, declared: set[Family]) -> Family:
+def _stand_in(family: Family, declared: set[Family]) -> Family:
     while family not in declared and family in _STAND_INS:
         family = _STAND_INS[family]
     return family
@@ -86,7 +87,7 @@ def stand_in(family: Family, declared: set[Family]) -> Family:
 
 def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], declared: set[Family]) -> Pool:
     memories, offchip = {memory.name: memory for memory in accelerator.memories}, accelerator.offchip
-    cores = _spread([accelerator.cores[number] for number in numbers])
+    cores = _side_by_side([accelerator.cores[number] for number in numbers])
     first, homes = cores[0], [core.homes[0] for core in cores]
     loads = [topology.routes(offchip.name, home)[0] for home in homes]
     counts = range(1, len(cores) + 1)
@@ -96,7 +97,7 @@ def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], decl
     return _shared(
         tuple(accelerator.cores.index(core) for core in cores),
         _below_homes(first.datapath),
-        frozenset(family for family in Family if stand_in(family, declared) in first.families),
+        frozenset(family for family in Family if _stand_in(family, declared) in first.families),
         tuple(first.homes.index(name) for name in first.homes),
         first.homes,
         tuple(memories[name].capacity_bytes for name in first.homes),
@@ -112,12 +113,8 @@ def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], decl
 @lru_cache(maxsize=1024)
 def _below_homes(datapath: Datapath) -> Datapath:
     """Costs inside a core do not depend on the size of its homes, so designs that differ only there share them."""
-    homes = {max(at for at, level in enumerate(datapath.levels) if slot in level.slots) for slot in Slot}
-    only_homes = {
-        at
-        for at in homes
-        if all(all(s not in above.slots for above in datapath.levels[at + 1 :]) for s in datapath.levels[at].slots)
-    }
+    homes = home_levels(datapath)
+    only_homes = {at for at in homes if all(homes[slot] == at for slot in datapath.levels[at].slots)}
     levels = (
         replace(level, size_bytes=2**62) if at in only_homes else level for at, level in enumerate(datapath.levels)
     )
@@ -129,7 +126,7 @@ def _same_object(datapath: Datapath) -> Datapath:
     return datapath
 
 
-def _spread(cores: list[Core]) -> list[Core]:
+def _side_by_side(cores: list[Core]) -> list[Core]:
     """Cores that share a memory stand together, so that a split over few of them needs few transfers."""
     first_use = {core.homes: position for position, core in reversed(list(enumerate(cores)))}
     return sorted(cores, key=lambda core: first_use[core.homes])

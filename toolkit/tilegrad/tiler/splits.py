@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilegrad.ops import Family
-from tilegrad.tiler.blocking import Blocking, best_blocking, footprint, member_cycles
+from tilegrad.tiler.blocking import Blocking, best_blocking, member_cycles
+from tilegrad.tiler.footprints import footprint
 from tilegrad.tiler.pattern import Operand, Pattern, with_partial_writes
 from tilegrad.tiler.pools import Pool
 

@@ -14,7 +14,7 @@ from tilegrad.tiler.fusion import Fuser
 from tilegrad.tiler.pattern import Operand, Pattern
 from tilegrad.tiler.records import Group
 
-MAX_BANDS = 512
+_MAX_BANDS = 512
 _WAVE_BUDGET = 2048  # bands x groups stays under this, so that a schedule's size does not grow with its tensors
 _MAX_GROUPS = 24
 
@@ -39,7 +39,7 @@ class Stacker:
         return max((pool.pooled_bytes for pool in pools if pool.takes(group.pattern)), default=1)
 
     def stacks(self, groups: Sequence[Group]) -> list[Stack]:
-        most_bands = min(MAX_BANDS, _WAVE_BUDGET // max(1, len(groups)))
+        most_bands = min(_MAX_BANDS, _WAVE_BUDGET // max(1, len(groups)))
         last_reader = {root: at for at, group in enumerate(groups) for root in self._roots(group)}
         found: list[Stack] = []
         first = 0

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from tilegrad.accelerator.records import Accelerator
-from tilegrad.cost import cost_notes
+from tilegrad.cost import cost_notes, operand_bits
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph
+from tilegrad.ops import Family
 from tilegrad.tiler.allocation import Allocator
 from tilegrad.tiler.bounds import compulsory_bytes, compute_bound_cycles, traffic_bound_cycles
 from tilegrad.tiler.fusion import Fuser
 from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.order import issue_order, with_safe_updates
+from tilegrad.tiler.order import issue_order
 from tilegrad.tiler.pins import Pins, Strategy
 from tilegrad.tiler.pools import Pool
 from tilegrad.tiler.records import Tiling, Wave
 from tilegrad.tiler.stacks import Stacker
+from tilegrad.tiler.updates import with_safe_updates
 
 
 def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Tiling:
@@ -43,25 +45,23 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
     return Tiling(graph, accelerator, strategy, layout, fuser.pools, waves, weight, int(max(compute, traffic)), notes)
 
 
-def _bits(data_type: str) -> int:
-    return int("".join(filter(str.isdigit, data_type)) or 8)
-
-
 def _notes(waves: tuple[Wave, ...], pools: tuple[Pool, ...], accelerator: Accelerator) -> tuple[str, ...]:
-    """Each pool is named by its first core."""
+    """Each pool is named by its first core. A pin may also name a core that `most_cores` left out of the pools."""
     first = {core: pool.cores[0] for pool in pools for core in pool.cores}
-    used = {
-        (first[wave.tiles[0].core], m.family, m.data_type): None for wave in waves for m in wave.group.pattern.members
-    }
+    used = dict.fromkeys(
+        (first.get(wave.tiles[0].core, wave.tiles[0].core), member.family, member.data_type)
+        for wave in waves
+        for member in wave.group.pattern.members
+    )
     notes = []
     for number, family, data_type in used:
         core = accelerator.cores[number]
         if family not in core.families:
             notes.append(f"No core of {accelerator.name} declares {family} work, so its vector cores take it.")
-        if family == "product":
+        if family is Family.PRODUCT:
             notes += [f"{core.name}: {note}" for note in cost_notes(core.datapath, data_type)]
             declared = core.datapath.operand_precision
-            if declared and _bits(declared) < _bits(data_type):
+            if declared and operand_bits(declared) < operand_bits(data_type):
                 notes.append(
                     f"{core.name} declares {declared} operands; its {data_type} MACs are costed at one a cycle."
                 )

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Protocol, runtime_checkable
-
 import numpy as np
 import pandas as pd
 
+from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array
 from tilegrad.memory.packing import PLANNERS, pack
 from tilegrad.memory.problem import in_sections
 
 
-@runtime_checkable
-class _Planned(Protocol):
-    @property
-    def buffers(self) -> pd.DataFrame: ...
-
-    @property
-    def memories(self) -> pd.DataFrame: ...
-
-
-def compare_planners(result: _Planned, alignment: int = 1) -> pd.DataFrame:
+def compare_planners(result: Result, *, alignment: int = 1) -> pd.DataFrame:
     """The off-chip arena that each planner needs for a result, beside the most bytes live at once.
 
     Sizes are rounded up to `alignment`, and `excess` is a fraction of `max_live_bytes`.
@@ -31,7 +21,7 @@ def compare_planners(result: _Planned, alignment: int = 1) -> pd.DataFrame:
     >>> tg.compare_planners(tg.analyze("mlp", "edge_npu")).planner.tolist()
     ['skyline', 'bump', 'first_fit', 'largest_first']
     """
-    if not isinstance(result, _Planned):
+    if not isinstance(result, Result):
         raise TilegradError(f"compare_planners takes what tilegrad.analyze returns, not a {type(result).__name__}.")
     lower, upper, size = _offchip_lifetimes(result)
     offsets = [pack(lower, upper, size, alignment=alignment, planner=planner) for planner in PLANNERS]
@@ -41,7 +31,7 @@ def compare_planners(result: _Planned, alignment: int = 1) -> pd.DataFrame:
     return table.assign(max_live_bytes=problem.max_live, excess=excess)
 
 
-def _offchip_lifetimes(result: _Planned) -> tuple[Array, Array, Array]:
+def _offchip_lifetimes(result: Result) -> tuple[Array, Array, Array]:
     """A buffer that takes over another's bytes in the same cycle, as an update in place does, is one with it."""
     rows = result.buffers[result.buffers.memory.isin(result.memories.memory[result.memories.offchip])]
     columns = ["start_cycle", "end_cycle", "offset_bytes", "size_bytes"]

@@ -1,0 +1,75 @@
+"""How much of each operand a task or a sub-tile touches: upper bounds, as buffers are sized by them."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilegrad.accelerator.records import Slot
+from tilegrad.ops.nest import Index
+from tilegrad.tiler.pattern import Operand, Pattern
+
+
+@lru_cache(maxsize=16384)
+def least_bytes(pattern: Pattern, home_of_slot: tuple[int, ...], alignment_bytes: int) -> tuple[int, ...]:
+    """For each home, the staging that the smallest sub-tile needs."""
+    smallest = [1] * len(pattern.axes)
+    needs = [0] * len(Slot)
+
+    def add(operand: Operand, element_bytes: int, copies: int) -> None:
+        size = int(footprint(pattern, operand, smallest)) * element_bytes
+        needs[home_of_slot[operand.slot]] += copies * -(-size // alignment_bytes) * alignment_bytes
+
+    for operand in (*pattern.reads, *pattern.writes):
+        add(operand, operand.element_bytes, 2 if operand.axes else 1)
+    for operand in pattern.locals:
+        add(operand, operand.element_bytes, 1)
+    if any(axis.reduction for axis in pattern.axes):
+        for operand in pattern.accumulators:
+            add(operand, max(4, operand.element_bytes), 1)
+    return tuple(needs)
+
+
+def _terms(pattern: Pattern, operand: Operand, index: Index, sizes: Any) -> list[tuple[int | None, Any, int]]:
+    """For each loop of an index that has more than one value: its axis, its extent and its coefficient."""
+    terms = []
+    for loop, coefficient in index.terms:
+        size, axis = pattern.members[operand.member].nest.loops[loop].size, pattern.loop_axes[operand.member][loop]
+        if size != 1:
+            extent = size if axis is None else sizes[axis] * (size // pattern.axes[axis].size)
+            terms.append((axis, extent, abs(coefficient)))
+    return terms
+
+
+def _least(count: Any, size: int) -> Any:
+    return np.minimum(count, size) if isinstance(count, np.ndarray) else min(count, size)
+
+
+def _axis_footprint(terms: list[tuple[int | None, Any, int]], index: Index, size: int) -> Any:
+    if index.lookup:
+        return _least(math.prod(extent for _, extent, _ in terms), size)
+    if index.loop is not None:
+        return terms[0][1] if terms else 1
+    reach = sum((extent - 1) * coefficient for _, extent, coefficient in terms)
+    if index.divisor > 1:
+        return _least(-(-reach // index.divisor) + index.extent, size)
+    step = math.gcd(*(coefficient for *_, coefficient in terms)) if terms and index.extent == 1 else 1
+    return _least(reach / step + index.extent, size)
+
+
+def footprint(pattern: Pattern, operand: Operand, sizes: Any) -> Any:
+    """An upper bound on the elements that a sub-tile touches. `sizes` are numbers or arrays, one for each axis."""
+    axes = zip(operand.index_map, operand.shape, strict=True)
+    return math.prod(_axis_footprint(_terms(pattern, operand, index, sizes), index, size) for index, size in axes)
+
+
+def region_elements(pattern: Pattern, operand: Operand, extents: tuple[int, ...]) -> float:
+    """The elements that a task may touch: for a lookup, the whole table."""
+    axes = zip(operand.index_map, operand.shape, strict=True)
+    return math.prod(
+        size if index.lookup else float(_axis_footprint(_terms(pattern, operand, index, extents), index, size))
+        for index, size in axes
+    )
