@@ -72,3 +72,11 @@ def test_a_number_is_a_position_among_cores_with_names_of_their_own():
     plain = chip(2)
     renamed = replace(plain, cores=tuple(replace(core, name=f"tile{at}") for at, core in enumerate(plain.cores)))
     assert set(tg.analyze(small_step(), renamed, mapping={"default": {"cores": [1]}}).tasks.core) == {"tile1"}
+
+
+@pytest.mark.parametrize("seed", [124, 154, 194])
+def test_an_exported_mapping_keeps_the_primitives_of_one_node_on_their_own_cores(seed):
+    step, accelerator = random_step(seed), random_chip(seed)
+    for options in ({"fusion": "off"}, {"objective": "energy"}, {}):
+        first = tg.analyze(step, accelerator, **options)
+        assert tg.analyze(step, accelerator, mapping=first.mapping).tasks.equals(first.tasks)

@@ -83,6 +83,8 @@ class Pins:
         self._cores = {key: _core_numbers(key, pin, accelerator) for key, pin in strategy.pins.items()}
         self._honoured: set[tuple[str, str]] = set()
         self._loops_seen: dict[str, set[str]] = {}
+        # A node's first primitive has the node's name. Its entry must not reach those that are listed with another.
+        self._listed_apart = {name for group in strategy.groups if strategy.pins.keys() & group for name in group}
         known = {DEFAULT, *(name for node in graph.nodes for name in (node.name, node.source, node.op_type))}
         unknown = [key for key in strategy.pins if key not in known and key.removesuffix(":merge") not in graph.tensors]
         if unknown and not strategy.lenient:
@@ -94,7 +96,8 @@ class Pins:
             self.notes.append(f"The mapping's entries for {listing(unknown)} match no node.")
 
     def key(self, node: Node) -> str | None:
-        keys = (node.name,) if node.op == "merge_partials" else (node.name, node.source, node.op_type, DEFAULT)
+        source = node.name if node.name in self._listed_apart else node.source
+        keys = (node.name,) if node.op == "merge_partials" else (node.name, source, node.op_type, DEFAULT)
         return next((key for key in keys if key in self.strategy.pins), None)
 
     def cores(self, nodes: Sequence[Node]) -> tuple[int, ...] | None:
