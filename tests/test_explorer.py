@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import tilegrad as tg
+from made_results import small_result
 from onnx_models import Model
-from tilegrad.widgets import TimelineView
+from tilegrad.widgets import ResultView, TimelineView
 from tilegrad.widgets.latest import DEBOUNCE_S, Latest
 
 
@@ -53,6 +55,33 @@ def test_every_tab_draws_and_the_numerics_run():
     pages["Numerics"].train_button.click()
     losses = pages["Numerics"].training.trainer.history.loss
     assert losses.iloc[-1] < losses.iloc[0]
+
+
+def test_a_view_that_is_replaced_or_closed_frees_its_figures():
+    explorer = tg.Explorer()
+    first = explorer.view.page("Gantt").gantt
+    explorer.fusion.value = "off"
+    second = explorer.view.page("Gantt").gantt
+    assert first.comm is None and second.comm is not None
+    explorer.close()
+    assert second.comm is None
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda: tg.Explorer(dims=8), "not a dictionary"),
+        (lambda: tg.Explorer(dims={"batch": "8"}), "whole number"),
+        (lambda: TimelineView("mlp"), "tilegrad.analyze"),
+        (lambda: TimelineView(small_result(), "SRAM1"), "Did you mean 'sram1'"),
+        (lambda: ResultView(None), "tilegrad.analyze"),
+        (lambda: ResultView(small_result(), tab="gant"), "Did you mean 'Gantt'"),
+        (lambda: tg.save_figure(small_result(), "a.svg"), "takes a figure"),
+    ],
+)
+def test_bad_arguments_are_refused(call, said):
+    with pytest.raises(tg.TilegradError, match=said):
+        call()
 
 
 def test_only_the_newest_request_runs():

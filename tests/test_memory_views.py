@@ -12,7 +12,7 @@ import tilegrad as tg
 from made_results import empty_result, repeated_result, small_result
 from support import ROOT
 from tilegrad.cli import main
-from tilegrad.plots import address_blocks
+from tilegrad.plots.addresses import address_blocks
 
 
 @pytest.fixture(scope="module")

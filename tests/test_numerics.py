@@ -133,7 +133,7 @@ def test_the_reference_follows_the_weights_the_dropout_masks_and_the_batch_size(
     errors = numerics_view.trainer_errors(trainer, batch).set_index("tensor")
     assert 0 < errors.relative_error["logits"] < most_error
     assert 0 < errors.relative_error[step.gradients["transformer.wte.weight"]] < most_error
-    merged = tg.gradient_histogram(trainer, batch, most_rows=5)
+    merged = tg.gradient_histogram(trainer, batch, max_rows=5)
     assert len(merged.layout.yaxis.ticktext) == 5
     assert sum(sum(trace.customdata) for trace in merged.data) == tg.gradient_exponents(trainer, batch)["count"].sum()
 
@@ -182,7 +182,7 @@ def test_the_view_draws_as_it_trains_and_follows_its_controls(lesson, monkeypatc
     view.train()
     assert drawn == [0, 2, 4]
     assert "3 were skipped" in view.status.value
-    view.scaling.value = "dynamic, retry"
+    view.scaling.value = "retry"
     assert view.trainer.history.retries[0] > 0 and "0 were skipped" in view.status.value
     assert len(view.reference.history) == 3
 

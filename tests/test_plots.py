@@ -4,7 +4,8 @@ import pytest
 
 import tilegrad as tg
 from made_results import empty_result, repeated_result, small_result
-from tilegrad.plots import gantt_bars, memory_profile
+from tilegrad.plots.memory import memory_profile
+from tilegrad.plots.timeline import gantt_bars
 
 
 def test_gantt_has_a_lane_for_each_core_and_used_link():

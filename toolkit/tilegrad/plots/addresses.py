@@ -9,15 +9,14 @@ import plotly.graph_objects as go
 from tilegrad.analysis.occupancy import buffers_in, memory_record
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
-from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain, time_window
-from tilegrad.plots.timeline import MOST_BARS
+from tilegrad.plots.arguments import time_window
+from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain
+from tilegrad.plots.timeline import MAX_BARS
 
 _EDGES = ["start_cycle", "end_cycle", "offset_bytes", "top_bytes"]
 
 
-def address_map(
-    result: Result, memory: str | None = None, window: Window | None = None, most_blocks: int = MOST_BARS
-) -> go.Figure:
+def address_map(result: Result, memory: str | None = None, window: Window | None = None) -> go.Figure:
     """Each buffer as a rectangle over its cycles and addresses, coloured by role. White is free.
 
     Merged blocks are paler where they are partly free. There is a trace for each of the memory's roles, whatever the
@@ -31,7 +30,7 @@ def address_map(
     record = memory_record(result, memory)
     peak_bytes, capacity_bytes = record["peak_bytes"], record["capacity_bytes"]
     unit_bytes, unit = byte_unit(peak_bytes)
-    blocks = address_blocks(result, memory, window, most_blocks)
+    blocks = address_blocks(result, memory, window)
     roles = in_palette_order(buffers_in(result, memory).role.unique(), ROLE_COLOURS)
     traces = [_trace(role, blocks[blocks.role == role], window, peak_bytes) for role in roles]
 
@@ -54,25 +53,25 @@ def address_map(
 
 
 def address_blocks(
-    result: Result, memory: str | None = None, window: Window | None = None, most_blocks: int = MOST_BARS
+    result: Result, memory: str | None = None, window: Window | None = None, max_blocks: int = MAX_BARS
 ) -> pd.DataFrame:
-    """The rectangles in a window: at most `most_blocks`, or one a role if there are more roles than that.
+    """The rectangles in a window: at most `max_blocks`, or one a role if there are more roles than that.
 
     A block spans `start_cycle` to `end_cycle` and `offset_bytes` to `top_bytes`. It stands for `count` buffers of one
     role, which cover `filled_share` of it. Its other columns are those of the buffer that covers the most.
 
     >>> import tilegrad as tg
-    >>> len(address_blocks(tg.analyze("mlp", "edge_npu"), "sram", most_blocks=20)) <= 20
+    >>> len(address_blocks(tg.analyze("mlp", "edge_npu"), "sram", max_blocks=20)) <= 20
     True
     """
     start, end = time_window(result, window)
     buffers = buffers_in(result, memory)
     buffers = buffers[(buffers.start_cycle < end) & (buffers.end_cycle > start)].reset_index(drop=True)
     blocks = buffers.assign(top_bytes=buffers.offset_bytes + buffers.size_bytes, count=1, filled_share=1.0)
-    return blocks if len(blocks) <= most_blocks else _merged(blocks, (start, end), most_blocks)
+    return blocks if len(blocks) <= max_blocks else _merged(blocks, (start, end), max_blocks)
 
 
-def _merged(blocks: pd.DataFrame, window: Window, most_blocks: int) -> pd.DataFrame:
+def _merged(blocks: pd.DataFrame, window: Window, max_blocks: int) -> pd.DataFrame:
     """Join the buffers of a role whose corners share cells of a grid, so that no edge moves by more than a cell."""
     area = _area(blocks)
     times = (blocks[_EDGES[:2]].to_numpy(float).clip(*window) - window[0]) / (window[1] - window[0])
@@ -80,7 +79,7 @@ def _merged(blocks: pd.DataFrame, window: Window, most_blocks: int) -> pd.DataFr
     corners = np.hstack([times, addresses]).clip(max=1 - 1e-9)
     roles = pd.factorize(blocks.role)[0]
     # The largest in view stay whole: they are the ones that people look for.
-    whole_count = max(most_blocks - roles.max() - 1, 0) // 10
+    whole_count = max(max_blocks - roles.max() - 1, 0) // 10
     whole = np.argsort(-np.diff(times)[:, 0] * np.diff(addresses)[:, 0], kind="stable")[:whole_count]
     whole = whole[np.diff(times)[whole, 0] >= 1 / 1000]  # one thinner than a pixel would be drawn too wide
     cells = 512
@@ -88,7 +87,7 @@ def _merged(blocks: pd.DataFrame, window: Window, most_blocks: int) -> pd.DataFr
         grid = np.array([2 * cells - 1, 2 * cells - 1, cells, cells])  # the plot is about twice as wide as high
         keys = np.ravel_multi_index((roles, *(corners * grid).astype(int).T), (roles.max() + 1, *grid))
         keys[whole] = -1 - whole
-        if cells == 1 or len(pd.unique(keys)) <= most_blocks:
+        if cells == 1 or len(pd.unique(keys)) <= max_blocks:
             break
         cells = cells * 4 // 5
     groups = blocks.groupby(keys)

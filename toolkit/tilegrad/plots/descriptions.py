@@ -9,7 +9,7 @@ from tilegrad.accelerator import Accelerator
 from tilegrad.errors import listing
 from tilegrad.formatting import format_bytes, format_si
 from tilegrad.graph import Graph
-from tilegrad.plots.markup import table_html
+from tilegrad.plots.markup import VERBATIM, table_html
 
 
 def graph_html(graph: Graph) -> str:
@@ -38,11 +38,10 @@ def accelerator_html(chip: Accelerator) -> str:
         work = f"{core.datapath.macs_per_cycle:,} MACs or {core.datapath.lanes * core.datapath.count:,} lanes"
         parts.setdefault(f"{work}; takes {listing(core.families)}", []).append(core.name)
     for each in (*chip.memories, chip.offchip):
-        parts.setdefault(f"{format_bytes(each.capacity_bytes)} at {rate(each.read_bytes_per_cycle)}", []).append(
-            each.name
-        )
+        holds = f"{format_bytes(each.capacity_bytes)} at {rate(each.read_bytes_per_cycle)}"
+        parts.setdefault(holds, []).append(each.name)
     for channel in chip.channels:
         parts.setdefault(rate(channel.bytes_per_cycle), []).append(channel.name)
     rows = [(listing(names, 4), text) for text, names in parts.items()]
     table = table_html([chip.name, format_si(chip.clock_hz, "Hz")], rows, 2)
-    return f'{table}<p class="tex2jax_ignore mathjax_ignore">{escape(chip.description)}</p>'
+    return f'{table}<p class="{VERBATIM}">{escape(chip.description)}</p>'

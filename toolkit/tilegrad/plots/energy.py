@@ -6,15 +6,10 @@ import plotly.graph_objects as go
 
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_joules
-from tilegrad.plots.style import GREY, ROLE_COLOURS, frame, in_palette_order, plain
+from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, plain
 
-_MOST_BARS = 16
-_COLOURS = {
-    "compute": ROLE_COLOURS["activation"],
-    "memory": ROLE_COLOURS["gradient"],
-    "link": ROLE_COLOURS["optimizer state"],
-    "static": GREY,
-}
+_COMPONENTS_SHOWN = 16
+_COLOURS = {"compute": BLUE, "memory": ORANGE, "link": GREEN, "static": GREY}
 
 
 def energy_plot(result: Result) -> go.Figure:
@@ -25,8 +20,8 @@ def energy_plot(result: Result) -> go.Figure:
     'compute'
     """
     used = result.energy[result.energy.energy_j > 0].sort_values(["energy_j", "component"], ascending=[False, True])
-    bars = used.head(_MOST_BARS)[["component", "kind", "energy_j"]].to_numpy().tolist()
-    for kind, rest in used.iloc[_MOST_BARS:].groupby("kind"):
+    bars = used.head(_COMPONENTS_SHOWN)[["component", "kind", "energy_j"]].to_numpy().tolist()
+    for kind, rest in used.iloc[_COMPONENTS_SHOWN:].groupby("kind"):
         bars.append([f"{len(rest)} more ({kind})", kind, rest.energy_j.sum()])
     total_j = float(used.energy_j.sum())
     traces = []

@@ -11,17 +11,19 @@ import plotly.graph_objects as go
 from tilegrad.analysis.numerics import FATES, FormatRange, gradient_exponents, gradient_format
 from tilegrad.backend import Trainer
 from tilegrad.backend.feeding import Batch
-from tilegrad.errors import TilegradError
+from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.style import FATE_COLOURS, frame, plain
 
 _LEGEND = {"flushed": "flushed to zero", "subnormal": "subnormal", "normal": "normal", "overflow": "overflows"}
 
 
-def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None = None, most_rows: int = 32) -> go.Figure:
+def gradient_histogram(
+    trainer: Trainer, batch: Batch, precision: str | None = None, *, max_rows: int = 32
+) -> go.Figure:
     """A histogram of gradient exponents for each layer, from the loss down, over the format's ranges.
 
     It draws FP32's values times the trainer's scale, so it shows what the format loses. `precision` defaults to the
-    trainer's. Neighbouring layers share a row where there are more than `most_rows`.
+    trainer's. Neighbouring layers share a row where there are more than `max_rows`.
 
     >>> import numpy as np
     >>> import tilegrad as tg
@@ -29,11 +31,10 @@ def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None = N
     >>> gradient_histogram(tg.Trainer(tg.load_workload("mlp")), batch, "fp16").layout.yaxis.ticktext[:2]
     ('loss', 'fc3')
     """
-    if isinstance(most_rows, bool) or not isinstance(most_rows, int) or most_rows < 1:
-        raise TilegradError(f"most_rows={most_rows!r} is not valid. Give a whole number of at least 1.")
+    max_rows = whole_number("max_rows", max_rows, least=1)
     table = gradient_exponents(trainer, batch, precision)
     precision = precision or gradient_format(trainer.graph)
-    bars, labels = _bars(table, most_rows)
+    bars, labels = _bars(table, max_rows)
     limits = FormatRange.of(precision)
     edges = [math.log2(edge) for edge in (limits.flushed_up_to, limits.normal_from, limits.overflow_from)]
     # FP16's whole range is always in view. A wider format's would leave the bars too thin to read.
@@ -67,9 +68,9 @@ def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None = N
     return go.Figure([_trace(fate, bars[bars.fate == fate], labels) for fate in FATES], layout)
 
 
-def _bars(table: pd.DataFrame, most_rows: int) -> tuple[pd.DataFrame, list[str]]:
+def _bars(table: pd.DataFrame, max_rows: int) -> tuple[pd.DataFrame, list[str]]:
     layers = list(dict.fromkeys(table.layer))
-    per_row = max(math.ceil(len(layers) / most_rows), 1)
+    per_row = max(math.ceil(len(layers) / max_rows), 1)
     groups = [layers[start : start + per_row] for start in range(0, len(layers), per_row)]
     labels = [
         plain(group[0], 36) if len(group) == 1 else f"{plain(group[0], 32)} +{len(group) - 1}" for group in groups

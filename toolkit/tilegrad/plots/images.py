@@ -11,16 +11,19 @@ import plotly.io as pio
 
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.files import write_atomically
+from tilegrad.plots.arguments import whole_number
 
 
-def save_figure(figure: go.Figure, path: str | os.PathLike[str], width: int = 1100) -> Path:
-    """Write any figure as .png or .svg, offline. This needs the extra `tilegrad[images]`, and Chrome or Chromium.
+def save_figure(figure: go.Figure, path: str | os.PathLike[str], *, width: int = 1100) -> Path:
+    """Write any figure as .png or .svg, offline. This needs the package `kaleido`, and Chrome or Chromium.
 
-    >>> import tempfile, tilegrad as tg
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     tg.save_figure(tg.analyze("mlp", "edge_npu").gantt(), f"{folder}/step.svg").name
+    >>> import tilegrad as tg
+    >>> tg.save_figure(tg.analyze("mlp", "edge_npu").gantt(), "step.svg").name
     'step.svg'
     """
+    if not isinstance(figure, go.Figure | go.FigureWidget):
+        raise TilegradError(f"save_figure takes a figure, such as result.gantt(), not a {type(figure).__name__}.")
+    width = whole_number("width", width, least=10)  # Plotly's least
     suffix = Path(path).suffix.lower()
     require_choice("The file's ending", suffix, (".png", ".svg"))
     if importlib.util.find_spec("kaleido") is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
+VERBATIM = "tex2jax_ignore mathjax_ignore"  # the classes that keep MathJax from reading `$...$` as a formula
 _CELL = "padding:2px 10px;border-bottom:1px solid #8884;overflow-wrap:anywhere"
 
 
@@ -19,10 +20,14 @@ def table_html(headings: Sequence[str], rows: Iterable[Sequence[object]], text_c
         )
 
     body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
-    opening = '<table class="tex2jax_ignore mathjax_ignore" style="border-collapse:collapse;line-height:1.5">'
+    opening = f'<table class="{VERBATIM}" style="border-collapse:collapse;line-height:1.5">'
     return f"{opening}<tr>{line('th', headings)}</tr>{body}</table>"
+
+
+def text_html(text: str) -> str:
+    return f'<div class="{VERBATIM}" style="line-height:1.5;padding:4px 8px">{escape(text)}</div>'
 
 
 def alert_html(message: str) -> str:
     style = "border-left:4px solid #D55E00;background:#D55E0018;padding:8px;line-height:1.5;white-space:pre-wrap"
-    return f'<div role="alert" class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(message)}</div>'
+    return f'<div role="alert" class="{VERBATIM}" style="{style}">{escape(message)}</div>'

@@ -9,9 +9,10 @@ import plotly.graph_objects as go
 from tilegrad.analysis.occupancy import buffers_in, memory_record
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
-from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain, time_window
+from tilegrad.plots.arguments import time_window
+from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain
 
-MOST_POINTS = 1500  # about one a pixel
+MAX_POINTS = 1500  # about one a pixel
 _CAPACITY_IN_VIEW = 2.5  # times the peak; a line any higher would flatten the curve
 
 
@@ -77,9 +78,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     return go.Figure(traces, layout)
 
 
-def memory_profile(
-    result: Result, memory: str | None = None, window: Window | None = None, most_points: int = MOST_POINTS
-) -> pd.DataFrame:
+def memory_profile(result: Result, memory: str | None = None, window: Window | None = None) -> pd.DataFrame:
     """Live bytes with a column a role, indexed by the cycle from which they hold. The last row closes the window.
 
     A long profile is thinned: each short stretch of time shows its fullest moment, so the peak's height is exact.
@@ -102,9 +101,9 @@ def memory_profile(
     live = changes.cumsum(axis=0)
     live[-1] = live[-2]
     profile = pd.DataFrame(live, index=pd.Index(cycles, name="cycle"), columns=roles)
-    if len(profile) <= most_points:
+    if len(profile) <= MAX_POINTS:
         return profile
-    stretch = ((cycles[:-1] - start) / (end - start) * max(most_points // 2 - 1, 1)).astype(int)
+    stretch = ((cycles[:-1] - start) / (end - start) * (MAX_POINTS // 2 - 1)).astype(int)
     totals = pd.Series(live[:-1].sum(axis=1)).groupby(stretch)
     firsts = totals.head(1).index
     profile.iloc[firsts] = live[totals.idxmax().to_numpy()]

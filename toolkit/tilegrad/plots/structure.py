@@ -15,22 +15,24 @@ from tilegrad.accelerator import Accelerator
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes, format_si
 from tilegrad.graph import Graph, Node, Phase
-from tilegrad.plots.style import GREY, PHASE_COLOURS, ROLE_COLOURS, frame, plain
+from tilegrad.plots.arguments import whole_number
+from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, plain
 
-_MOST_MODULES = 42
+_MODULES_SHOWN = 42
 _COLUMNS = 6
 Point = tuple[float, float]
 
 
-def graph_plot(graph: Graph, depth: int | None = None) -> go.Figure:
+def graph_plot(graph: Graph, *, depth: int | None = None) -> go.Figure:
     """The forward pass as its modules, in reading order. `depth` is how many parts of a node's name make a module.
 
     >>> import tilegrad as tg
     >>> "layer1" in graph_plot(tg.load_workload("resnet18"), depth=1).data[-1].text
     True
     """
-    if depth is not None and (not isinstance(depth, int) or depth < 1):
-        raise TilegradError(f"depth={depth!r} is not a whole number above 0.")
+    if not isinstance(graph, Graph):
+        raise TilegradError(f"graph_plot takes a graph, not a {type(graph).__name__}. Make one with tg.load_workload.")
+    depth = None if depth is None else whole_number("depth", depth, least=1)
     nodes = [node for node in graph.nodes if node.phase is Phase.FORWARD]
     modules = _modules(nodes, depth)
     members: dict[str, list[Node]] = {}
@@ -50,7 +52,7 @@ def graph_plot(graph: Graph, depth: int | None = None) -> go.Figure:
         contents = listing((f"{count} {kind}" for kind, count in kinds.most_common()), 6)
         hovers.append(f"<b>{plain(name)}</b><br>{counts[-1]:,} parameters<br>{plain(contents)}")
     sizes = [12 + 30 * math.sqrt(count / max(1, *counts)) for count in counts]
-    marks = _marks("module, sized by its parameters", places, hovers, PHASE_COLOURS["forward"], "circle", sizes)
+    marks = _marks("module, sized by its parameters", places, hovers, BLUE, "circle", sizes)
     layout = _diagram(f"Modules of {plain(graph.name)}", 150 + 90 * -(-len(members) // _COLUMNS))
     layout["xaxis"]["range"] = [-0.6, _COLUMNS - 0.4]
     layout["yaxis"]["range"] = [min((y for _, y in places.values()), default=0) - 0.7, 0.5]
@@ -62,9 +64,9 @@ def _modules(nodes: list[Node], depth: int | None) -> dict[str, str]:
     paths = {node.name: [part for part in re.split(r"[/.]", node.source) if part] for node in nodes}
     for each in [depth] if depth else range(max(map(len, paths.values()), default=1), 0, -1):
         modules = {name: ".".join(path[:each]) for name, path in paths.items()}
-        if depth or len(set(modules.values())) <= _MOST_MODULES:
+        if depth or len(set(modules.values())) <= _MODULES_SHOWN:
             return modules
-    run = -(-len(nodes) // _MOST_MODULES)
+    run = -(-len(nodes) // _MODULES_SHOWN)
     return {node.name: f"from {nodes[at // run * run].source}" for at, node in enumerate(nodes)}
 
 
@@ -75,6 +77,10 @@ def topology_plot(chip: Accelerator) -> go.Figure:
     >>> [trace.name for trace in topology_plot(tg.load_accelerator("edge_npu")).data[1:]]
     ['core', 'memory', 'bus']
     """
+    if not isinstance(chip, Accelerator):
+        raise TilegradError(
+            f"topology_plot cannot show this {type(chip).__name__}. Give it to tg.load_accelerator first."
+        )
     memories = (*chip.memories, chip.offchip)
     hovers = {
         ("core", core.name): f"{core.datapath.macs_per_cycle:,} MACs a cycle<br>takes {listing(core.families)}"
@@ -100,11 +106,11 @@ def topology_plot(chip: Accelerator) -> go.Figure:
     found = nx.spring_layout(parts, seed=1, iterations=200) if len(parts) < 500 else nx.circular_layout(parts)
     places = {part: (float(x), float(y)) for part, (x, y) in found.items()}
     traces = [_lines([places[a], places[b]] for a, b in parts.edges)]
-    looks = {"core": ("activation", "square"), "memory": ("gradient", "circle"), "bus": ("optimizer state", "diamond")}
+    looks = {"core": (BLUE, "square"), "memory": (ORANGE, "circle"), "bus": (GREEN, "diamond")}
     for kind, (colour, symbol) in looks.items():
         if own := {name: place for (each, name), place in places.items() if each == kind}:
             texts = [f"<b>{plain(name)}</b><br>{hovers[kind, name]}" for name in own]
-            traces.append(_marks(kind, own, texts, ROLE_COLOURS[colour], symbol, 24 if len(places) < 40 else 10))
+            traces.append(_marks(kind, own, texts, colour, symbol, 24 if len(places) < 40 else 10))
     return go.Figure(traces, _diagram(f"Topology of {plain(chip.name)}", 560))
 
 
@@ -142,5 +148,5 @@ def _lines(paths: Iterable[list[Point]]) -> go.Scatter:
 
 
 def _diagram(title: str, height: int) -> dict[str, Any]:
-    layout = frame(title, (0, 1), height)
+    layout = frame(title, None, height)
     return layout | {"xaxis": {"visible": False}, "yaxis": {"visible": False}, "margin": {**layout["margin"], "l": 24}}

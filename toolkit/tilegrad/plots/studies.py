@@ -9,9 +9,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tilegrad.errors import TilegradError, listing, require_choice
-from tilegrad.plots.style import GREY, PHASE_COLOURS, frame, plain
+from tilegrad.plots.style import BLUE, GREY, frame, plain
 
-MAX_LABELS = 8  # more would run into each other
+_POINTS_LABELLED = 8  # more would run into each other
 
 
 def pareto_front(table: pd.DataFrame, x: str = "latency_s", y: str = "energy_j") -> pd.DataFrame:
@@ -36,7 +36,7 @@ def pareto_plot(table: pd.DataFrame, x: str = "latency_s", y: str = "energy_j") 
     kinds = (
         ("does not fit", ran.drop(fitting.index), {"color": GREY, "symbol": "x"}, "markers"),
         ("beaten", fitting.drop(front.index), {"color": GREY}, "markers"),
-        ("Pareto front", front, {"color": PHASE_COLOURS["forward"], "size": 10}, "lines+markers"),
+        ("Pareto front", front, {"color": BLUE, "size": 10}, "lines+markers"),
     )
     shown = list(dict.fromkeys([*_grid_keys(table), x, y]))
     traces = [
@@ -57,7 +57,7 @@ def pareto_plot(table: pd.DataFrame, x: str = "latency_s", y: str = "energy_j") 
     ]
     figure = go.Figure(traces, _layout(f"{plain(y)} against {plain(x)}", table, ran, x, y, {"exponentformat": "SI"}))
     keys = [key for key in _varied_keys(table) if key not in (x, y)]
-    if keys and 0 < len(front) <= MAX_LABELS:  # a saved picture has no hover
+    if keys and 0 < len(front) <= _POINTS_LABELLED:  # a saved picture has no hover
         labels = [", ".join(map(_text, row)) for row in front[keys].itertuples(index=False)]
         figure.data[-1].update(text=labels, mode="lines+markers+text", textposition="bottom center", cliponaxis=False)
     return figure
@@ -121,7 +121,7 @@ def _text(value: object) -> str:
 
 def _layout(title: str, table: pd.DataFrame, ran: pd.DataFrame, x: str, y: str, axis: dict[str, Any]) -> dict[str, Any]:
     failed = f" ({len(table) - len(ran):,} failed points left out)" if len(ran) < len(table) else ""
-    layout = frame(title + failed, (0, 1), 440)
+    layout = frame(title + failed, None, 440)
     axes = {
         name: {"title": {"text": plain(key), "standoff": 16}, "automargin": True, **axis}
         for name, key in (("xaxis", x), ("yaxis", y))

@@ -1,38 +1,34 @@
-"""What all figures share: the palette, the frame and the time axis."""
+"""What all figures share: the palette and the frame."""
 
 from __future__ import annotations
 
 import html
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
-
-from tilegrad.analysis.result import Result
-from tilegrad.errors import TilegradError
 
 Window: TypeAlias = tuple[float, float]
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
-_BLUE, _SKY, _GREEN, _ORANGE, _RED, _PURPLE, _YELLOW = (
+BLUE, SKY, GREEN, ORANGE, RED, PURPLE, YELLOW = (
     "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#D55E00", "#CC79A7", "#F0E442",
 )  # fmt: skip
-_BROWN = "#663300"  # darker than any of them
+BROWN = "#663300"  # darker than any of them
 GREY = "#999999"
 INK = "#222222"
-PHASE_COLOURS = {"forward": _BLUE, "backward": _ORANGE, "recompute": _PURPLE, "optimizer": _GREEN}
+PHASE_COLOURS = {"forward": BLUE, "backward": ORANGE, "recompute": PURPLE, "optimizer": GREEN}
 # In stacking order, the long-lived at the bottom. A role has the colour of the phase that makes it.
 ROLE_COLOURS = {
-    "frozen parameter": _SKY,
-    "parameter": _RED,
-    "master weight": _BROWN,
-    "optimizer state": _GREEN,
-    "input": _YELLOW,
-    "activation": _BLUE,
-    "gradient": _ORANGE,
-    "scratch": _PURPLE,
+    "frozen parameter": SKY,
+    "parameter": RED,
+    "master weight": BROWN,
+    "optimizer state": GREEN,
+    "input": YELLOW,
+    "activation": BLUE,
+    "gradient": ORANGE,
+    "scratch": PURPLE,
 }
-FATE_COLOURS = {"flushed": _PURPLE, "subnormal": _ORANGE, "normal": _BLUE, "overflow": _RED}
-RUN_COLOURS = (GREY, _RED, _SKY, _ORANGE, _BLUE, INK, _GREEN, _PURPLE)
+FATE_COLOURS = {"flushed": PURPLE, "subnormal": ORANGE, "normal": BLUE, "overflow": RED}
+RUN_COLOURS = (GREY, RED, SKY, ORANGE, BLUE, INK, GREEN, PURPLE)
 
 
 def in_palette_order(names: Iterable[str], palette: Mapping[str, str]) -> list[str]:
@@ -47,21 +43,9 @@ def plain(text: object, most: int = 90) -> str:
     return html.escape(short, quote=False).replace("$", "&#36;")
 
 
-def time_window(result: Result, window: Window | None) -> Window:
-    """The cycles to draw: the whole step unless a window is given."""
-    if window is None:
-        return 0, max(result.summary["latency_cycles"], 1)
-    try:
-        start, end = (float(cycle) for cycle in window)
-    except (TypeError, ValueError):
-        start = end = math.nan
-    if not -math.inf < start < end < math.inf:
-        raise TilegradError(f"window={window!r} is not a range of cycles. Give (start, end), with start below end.")
-    return start, end
-
-
-def frame(title: str, window: Window, height: int) -> dict[str, Any]:
-    """A layout. The side margins are fixed so that figures above one another share their time axis."""
+def frame(title: str, window: Window | None, height: int) -> dict[str, Any]:
+    """A layout. With a window, x is in cycles. The side margins are fixed so that stacked figures share that axis."""
+    time_axis = {"title": {"text": "cycle"}, "range": list(window), "exponentformat": "SI"} if window else {}
     return {
         "template": "none",
         "title": {"text": title, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 12}, "font": {"size": 15}},
@@ -74,5 +58,5 @@ def frame(title: str, window: Window, height: int) -> dict[str, Any]:
         "showlegend": True,
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
-        "xaxis": {"title": {"text": "cycle"}, "range": list(window), "exponentformat": "SI", "zeroline": False},
+        "xaxis": {**time_axis, "zeroline": False},
     }

@@ -12,12 +12,13 @@ import plotly.graph_objects as go
 
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_bytes, format_joules
-from tilegrad.plots.style import GREY, PHASE_COLOURS, Window, frame, in_palette_order, plain, time_window
+from tilegrad.plots.arguments import time_window
+from tilegrad.plots.style import GREY, PHASE_COLOURS, Window, frame, in_palette_order, plain
 
-MOST_BARS = 5000  # a browser draws this many in about two seconds
+MAX_BARS = 5000  # a browser draws this many in about two seconds
 
 
-def gantt(result: Result, window: Window | None = None, most_bars: int = MOST_BARS) -> go.Figure:
+def gantt(result: Result, window: Window | None = None) -> go.Figure:
     """A lane for each core and used link, coloured by phase. Merged bars are paler where the lane is partly idle.
 
     >>> import tilegrad as tg
@@ -27,7 +28,7 @@ def gantt(result: Result, window: Window | None = None, most_bars: int = MOST_BA
     """
     window = time_window(result, window)
     lanes = _lanes(result)
-    bars = gantt_bars(result, window, most_bars)
+    bars = gantt_bars(result, window)
     bars["hover"] = _hover_texts(result, bars)
     traces = [_trace(phase, bars[bars.phase == phase], window) for phase in in_palette_order(bars.phase, PHASE_COLOURS)]
     title = f"Schedule of {plain(result.title)}"
@@ -51,15 +52,15 @@ def gantt(result: Result, window: Window | None = None, most_bars: int = MOST_BA
     return go.Figure(traces, layout)
 
 
-def gantt_bars(result: Result, window: Window | None = None, most_bars: int = MOST_BARS) -> pd.DataFrame:
-    """The bars in a window: at most `most_bars`, or one a lane if there are more lanes than that.
+def gantt_bars(result: Result, window: Window | None = None, max_bars: int = MAX_BARS) -> pd.DataFrame:
+    """The bars in a window: at most `max_bars`, or one a lane if there are more lanes than that.
 
     A bar has a `lane` (from the top), `phase`, `start_cycle`, `end_cycle`, `busy_cycles` and the `count` of rows that
     it stands for. `table` and `row` (a position) locate the longest of those, which also gives the phase.
 
     >>> import tilegrad as tg
     >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
-    >>> len(gantt_bars(result, most_bars=40)) <= 40
+    >>> len(gantt_bars(result, max_bars=40)) <= 40
     True
     """
     start, end = time_window(result, window)
@@ -75,7 +76,7 @@ def gantt_bars(result: Result, window: Window | None = None, most_bars: int = MO
     bars = pd.concat(parts, ignore_index=True)
     bars = bars[(bars.start_cycle < end) & ((bars.end_cycle > start) | (bars.start_cycle >= start))]
     bars = bars.assign(busy_cycles=bars.end_cycle - bars.start_cycle, count=1).reset_index(drop=True)
-    return bars if len(bars) <= most_bars else _merged(bars, most_bars)
+    return bars if len(bars) <= max_bars else _merged(bars, max_bars)
 
 
 def _lanes(result: Result) -> list[tuple[str, str]]:
@@ -88,16 +89,16 @@ def _lanes(result: Result) -> list[tuple[str, str]]:
     return lanes
 
 
-def _merged(bars: pd.DataFrame, most_bars: int) -> pd.DataFrame:
+def _merged(bars: pd.DataFrame, max_bars: int) -> pd.DataFrame:
     """Join the short bars that start in one slot of a lane, widening the slots until few enough bars are left."""
     offsets = (bars.start_cycle - bars.start_cycle.min()).to_numpy()
     span_cycles = max(int(bars.end_cycle.max() - bars.start_cycle.min()), 1)
-    slots = max(most_bars, 1)
+    slots = max(max_bars, 1)
     while True:
         slot_cycles = span_cycles // slots + 1
         shared = bars.lane.to_numpy() * slots + offsets // slot_cycles
         keys = np.where(bars.busy_cycles < slot_cycles, shared, -1 - np.arange(len(bars)))
-        if slots == 1 or len(pd.unique(keys)) <= most_bars:
+        if slots == 1 or len(pd.unique(keys)) <= max_bars:
             break
         slots = max(slots * 4 // 5, 1)
     groups = bars.groupby(keys)

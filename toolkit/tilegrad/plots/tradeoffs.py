@@ -13,6 +13,7 @@ from tilegrad.analysis.occupancy import live_at
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import byte_unit, format_bytes, format_seconds
+from tilegrad.plots.arguments import results_by_label
 from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, plain
 
 _NEEDED = ("budget_bytes", "peak_memory_bytes", "latency_s", "added_time_share")
@@ -57,10 +58,10 @@ def budget_plot(curve: pd.DataFrame) -> go.Figure:
         ],
         hoverinfo="text",
     )
-    layout = frame(title, (0, 1), height=380)
+    layout = frame(title, None, height=380)
     layout["showlegend"] = False
     layout["margin"] |= {"l": 72, "r": 48, "t": 48}
-    layout["xaxis"] = {"title": {"text": f"step time ({time_unit})"}, "zeroline": False}
+    layout["xaxis"]["title"] = {"text": f"step time ({time_unit})"}
     layout["yaxis"] = {"title": {"text": f"peak memory ({unit})"}, "range": [0, 1.15 * top_bytes / unit_bytes]}
     if (capacity_bytes := curve.attrs.get("offchip_capacity_bytes", math.inf)) <= 1.1 * top_bytes:
         level = capacity_bytes / unit_bytes
@@ -114,14 +115,3 @@ def peak_plot(results: Result | Mapping[str, Result]) -> go.Figure:
     if marks:
         layout["xaxis"]["title"]["text"] += " (the dashed line is the capacity)"
     return go.Figure(traces, layout)
-
-
-def results_by_label(results: object, caller: str) -> dict[str, Result]:
-    if isinstance(results, Result):
-        return {results.title: results}
-    if isinstance(results, Mapping) and results and all(isinstance(each, Result) for each in results.values()):
-        return dict(results)
-    raise TilegradError(
-        f"{caller} cannot show this {type(results).__name__}. "
-        "Give what tilegrad.analyze returns, or a dictionary of one or more such results by label."
-    )

@@ -1,22 +1,9 @@
 """Notebook widgets. They call the public functions and hold no model logic."""
 
 from tilegrad.widgets.explorer import Explorer
-from tilegrad.widgets.hardware_controls import HardwareControls
-from tilegrad.widgets.inputs import DimensionFields, SourcePicker
 from tilegrad.widgets.memory_view import MemoryView
 from tilegrad.widgets.numerics_view import NumericsView
-from tilegrad.widgets.proof_view import ProofView
 from tilegrad.widgets.result_view import ResultView
 from tilegrad.widgets.timeline_view import TimelineView
 
-__all__ = [
-    "DimensionFields",
-    "Explorer",
-    "HardwareControls",
-    "MemoryView",
-    "NumericsView",
-    "ProofView",
-    "ResultView",
-    "SourcePicker",
-    "TimelineView",
-]
+__all__ = ["Explorer", "MemoryView", "NumericsView", "ResultView", "TimelineView"]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -18,14 +17,17 @@ from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.parser import UnboundDimensionsError
-from tilegrad.plots.markup import alert_html, table_html
+from tilegrad.plots.arguments import whole_number
+from tilegrad.plots.markup import VERBATIM, alert_html, table_html
+from tilegrad.training.objective import LOSS_TYPES
+from tilegrad.training.precision import PRECISIONS
 from tilegrad.widgets.hardware_controls import HardwareControls
-from tilegrad.widgets.inputs import LABEL_STYLE, DimensionFields, SourcePicker
+from tilegrad.widgets.inputs import DimensionFields, SourcePicker
 from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.result_view import ResultView
 from tilegrad.widgets.study import OPTIMIZERS, Outcome, Study
+from tilegrad.widgets.view import LABEL_STYLE, View, wrapping_row
 
-_LOSSES = ("cross_entropy", "mse", "l1", "bce_with_logits")
 _COMPARED = (
     ("Latency", "latency_s", format_seconds),
     ("Energy", "energy_j", format_joules),
@@ -35,7 +37,7 @@ _COMPARED = (
 _NARROW = {"width": "270px"}
 
 
-class Explorer(widgets.VBox):  # type: ignore[misc]
+class Explorer(View):
     """Analyses again whenever a control changes. `result` is the last good result, and `error` the current fault.
 
     >>> explorer = Explorer("mlp", "edge_npu")
@@ -61,13 +63,13 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self.accelerator = SourcePicker(
             "Accelerator", bundled_accelerators(), _source(accelerator), "a tilegrad, Stream or ZigZag YAML file"
         )
-        self.dims, self.hardware = DimensionFields(dims or {}), HardwareControls()
-        self.loss = _choice("Loss", _LOSSES, "none: inference")
+        self.dims, self.hardware = DimensionFields(_sizes(dims)), HardwareControls()
+        self.loss = _choice("Loss", LOSS_TYPES, "none: inference")
         self.optimizer = _choice("Optimizer", OPTIMIZERS, "none", "AdamW")
         self.lora = widgets.BoundedIntText(
             0, min=0, max=4096, description="LoRA rank", style=LABEL_STYLE, layout=_NARROW
         )
-        self.precision = _choice("Precision", ("fp32", "tf32", "fp16", "bf16", "int8"), "as it is")
+        self.precision = _choice("Precision", PRECISIONS, "as it is")
         self.fusion = widgets.Dropdown(description="Fusion", options=["auto", "off"], style=LABEL_STYLE, layout=_NARROW)
         self.budget = widgets.Text(
             description="Budget",
@@ -81,10 +83,10 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self.code_button = widgets.ToggleButton(description="Show the code")
         self.status, self.comparison, self._code = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._progress, self._display = widgets.HTML(), widgets.VBox()
-        self._training = _row(self.loss, self.optimizer, self.lora)
+        self._training = wrapping_row(self.loss, self.optimizer, self.lora)
         self._training.layout.display = "none"
-        options = _row(self.dims, self.precision, self.fusion, self.budget)
-        actions = _row(self.button, self.pin_button, self.code_button, self._progress)
+        options = wrapping_row(self.dims, self.precision, self.fusion, self.budget)
+        actions = wrapping_row(self.button, self.pin_button, self.code_button, self._progress)
         controls = [self.workload, self.accelerator, self._training, options, self.hardware, actions]
         super().__init__([*controls, self.status, self._code, self.comparison, self._display])
         self._connect()
@@ -118,6 +120,11 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         """Show later results against the present one."""
         self.baseline = self.result
         self._show_extras()
+
+    def close(self) -> None:
+        if hasattr(self, "_latest"):  # an explorer whose arguments were refused is closed too
+            self._latest.cancel()
+        super().close()
 
     def _connect(self) -> None:
         self.workload.observe(self._change_workload, "value")
@@ -196,7 +203,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
             self._progress.value = ""
 
     def _show(self, outcome: Outcome) -> None:
-        old, self.view = self.view, ResultView(outcome.result, self.view.tab if self.view else "Gantt", outcome.step)
+        old = self.view
+        self.view = ResultView(outcome.result, tab=old.tab if old else "Gantt", step=outcome.step)
         self._outcome, self._error, self.status.value = outcome, None, ""
         with self._quietly():
             self.dims.value = dict(outcome.loaded.dims)
@@ -210,9 +218,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _show_extras(self) -> None:
         outcome = self._outcome
         code = escape(outcome.study.code()) if outcome and self.code_button.value else ""
-        self._code.value = (
-            code and f'<pre class="tex2jax_ignore" style="line-height:1.4;white-space:pre-wrap">{code}</pre>'
-        )
+        self._code.value = code and f'<pre class="{VERBATIM}" style="line-height:1.4;white-space:pre-wrap">{code}</pre>'
         if outcome and self.baseline:
             self.comparison.value = _comparison_html(self.baseline, outcome.result)
 
@@ -231,13 +237,15 @@ def _comparison_html(baseline: Result, current: Result) -> str:
     return table_html(["", *(label for label, _, _ in _COMPARED)], rows, 1)
 
 
-def _choice(label: str, words: Sequence[str], nothing: str, value: str = "") -> widgets.Dropdown:
+def _choice(label: str, words: Iterable[str], nothing: str, value: str = "") -> widgets.Dropdown:
     options = [(nothing, ""), *((word, word) for word in words)]
     return widgets.Dropdown(description=label, options=options, value=value, style=LABEL_STYLE, layout=_NARROW)
 
 
-def _row(*children: Any) -> widgets.HBox:
-    return widgets.HBox(children, layout={"flex_flow": "row wrap"})
+def _sizes(dims: object) -> dict[str, int]:
+    if not isinstance(dims, Mapping | None):
+        raise TilegradError(f"dims={dims!r} is not a dictionary. Give sizes by name, such as {{'batch': 8}}.")
+    return {str(name): whole_number(f"dims[{name!r}]", size, least=1) for name, size in (dims or {}).items()}
 
 
 def _source(source: object) -> str:

@@ -43,6 +43,7 @@ class HardwareControls(widgets.HBox):  # type: ignore[misc]
 
     def _slider(self, label: str, group: Mapping[str, str | int]) -> widgets.SelectionSlider:
         first = next(iter(group.values()))
+        # Where several factors round to one count, 1 is kept.
         by_text = {str(_scaled(first, factor)): factor for factor in sorted(_FACTORS, key=lambda each: each == 1)}
         options = sorted(by_text.items(), key=lambda option: option[1])
         slider = widgets.SelectionSlider(

@@ -9,8 +9,8 @@ import ipywidgets as widgets
 import traitlets
 
 from tilegrad.widgets.upload import Upload
+from tilegrad.widgets.view import LABEL_STYLE
 
-LABEL_STYLE = {"description_width": "90px"}
 _FROM_PATH = "from a path"
 
 

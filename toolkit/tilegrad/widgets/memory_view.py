@@ -11,18 +11,19 @@ import plotly.graph_objects as go
 from tilegrad.analysis.occupancy import fullest_cycle
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_bytes
-from tilegrad.plots import used_memories
+from tilegrad.plots.arguments import results_by_label
 from tilegrad.plots.markup import table_html
+from tilegrad.plots.memory import used_memories
 from tilegrad.plots.style import INK
-from tilegrad.plots.tradeoffs import peak_plot, results_by_label
+from tilegrad.plots.tradeoffs import peak_plot
 from tilegrad.widgets.figures import figure_widget
-from tilegrad.widgets.inputs import LABEL_STYLE
+from tilegrad.widgets.view import LABEL_STYLE, View
 
 _BUFFERS_SHOWN = 10
 _CURSOR = {"type": "line", "name": "cursor", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK, "width": 1.5}}
 
 
-class MemoryView(widgets.VBox):  # type: ignore[misc]
+class MemoryView(View):
     """The address map of a result, refined on zoom, and the table `live` of what is live at a cycle.
 
     Given several results by label, it compares their peaks too, and `choice` picks the one to look inside.
@@ -44,11 +45,11 @@ class MemoryView(widgets.VBox):  # type: ignore[misc]
         self.button = widgets.Button(description="Go to the peak")
         self.table, self._figure = widgets.HTML(), widgets.VBox()
         several = len(self.results) > 1
-        self._peaks = [figure_widget(peak_plot(self.results))] if several else []
+        peaks = [figure_widget(peak_plot(self.results))] if several else []
         choices = widgets.HBox([self.choice, self.memory_choice] if several else [self.memory_choice])
-        super().__init__([*self._peaks, choices, self._figure, widgets.HBox([self.cycle, self.button]), self.table])
+        super().__init__([*peaks, choices, self._figure, widgets.HBox([self.cycle, self.button]), self.table])
 
-        self._busy = False
+        self._is_drawing = False
         self._show_memory()
         self.choice.observe(self._show_memory, "value")
         self.memory_choice.observe(self._show_memory, "value")
@@ -59,17 +60,10 @@ class MemoryView(widgets.VBox):  # type: ignore[misc]
     def result(self) -> Result:
         return self.results[self.choice.value]
 
-    def close(self) -> None:
-        """Free the figures too, which the kernel and the browser would otherwise keep."""
-        if hasattr(self, "_peaks"):  # a view whose argument was refused is closed too
-            for figure in (*self._peaks, *self._figure.children):
-                figure.close()
-        super().close()
-
     def _show_memory(self, _change: object = None) -> None:
-        if self._busy:
+        if self._is_drawing:
             return
-        self._busy = True
+        self._is_drawing = True
         try:
             names, chosen = used_memories(self.result), self.memory_choice.value
             self.memory_choice.options = names
@@ -77,7 +71,7 @@ class MemoryView(widgets.VBox):  # type: ignore[misc]
             self.cycle.max = max(self.result.summary["latency_cycles"] - 1, 0)
             self._go_to_peak()
         finally:
-            self._busy = False
+            self._is_drawing = False
         figure = self.result.address_map(self.memory_choice.value)
         figure.add_shape(_CURSOR, x0=self.cycle.value, x1=self.cycle.value)
         # A new widget: a front end can lose traces that are added after construction.
@@ -92,7 +86,7 @@ class MemoryView(widgets.VBox):  # type: ignore[misc]
         self.cycle.value = fullest_cycle(self.result, self.memory_choice.value)
 
     def _show_cycle(self, _change: object = None) -> None:
-        if not self._busy:
+        if not self._is_drawing:
             self.live = self.result.live_at(self.cycle.value, self.memory_choice.value)
             self.table.value = _live_html(self.live)
             self.map.update_shapes({"x0": self.cycle.value, "x1": self.cycle.value}, selector={"name": "cursor"})

@@ -15,24 +15,26 @@ from tilegrad.backend import LossScale, Trainer
 from tilegrad.backend.feeding import Batch, require_graph
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
+from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.gradients import gradient_histogram
 from tilegrad.plots.loss_scale import loss_scale_plot
-from tilegrad.plots.markup import alert_html, table_html
+from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 from tilegrad.widgets.figures import figure_widget
-from tilegrad.widgets.inputs import LABEL_STYLE
+from tilegrad.widgets.view import LABEL_STYLE, View, wrapping_row
 
 REDRAW_S = 0.25
-MOST_LOG2_SCALE = 40
+MAX_LOG2_SCALE = 40
 _PRECISIONS = ("fp16", "bf16")
-_SCALINGS = ("none", "static", "dynamic, skip", "dynamic, retry")
+_SCALINGS = {"none": "none", "static": "static", "dynamic": "dynamic, skip", "retry": "dynamic, retry"}  # with labels
 _ERRORS_SHOWN = 12
 
 
-class NumericsView(widgets.VBox):  # type: ignore[misc]
+class NumericsView(View):
     """Trains again whenever a control changes, and draws as it goes.
 
     `batches` is a batch, a list to go round, or a function from the step's number to its batch, which must give the
     same batch when asked again. `trainer` is the run on show, `reference` the FP32 run and `error` the current fault.
+    `scaling` is "none", "static", "dynamic", which skips a step that overflows, or "retry", which runs it again.
     With `start=False` nothing runs before `train()`, so that the first run can be watched too.
 
     >>> import numpy as np
@@ -59,6 +61,8 @@ class NumericsView(widgets.VBox):  # type: ignore[misc]
         require_graph(step, "NumericsView")
         require_choice("precision", precision, _PRECISIONS)
         require_choice("scaling", scaling, _SCALINGS)
+        if whole_number("log2_scale", log2_scale, least=0) > MAX_LOG2_SCALE:
+            raise TilegradError(f"log2_scale={log2_scale} is too large. Give the exponent, at most {MAX_LOG2_SCALE}.")
         self._step, self._batch = step, _batch_source(batches)
         self.trainer: Trainer | None = None
         self.reference: Trainer | None = None
@@ -66,15 +70,16 @@ class NumericsView(widgets.VBox):  # type: ignore[misc]
         self.trace: go.FigureWidget | None = None
         self.histogram: go.FigureWidget | None = None
         self.precision = widgets.Dropdown(description="Format", options=_PRECISIONS, value=precision, style=LABEL_STYLE)
-        self.scaling = widgets.Dropdown(description="Scaling", options=_SCALINGS, value=scaling, style=LABEL_STYLE)
-        self.log2_scale = _slider("log₂ scale", "log2_scale", log2_scale, 0, MOST_LOG2_SCALE)
+        scalings = [(label, value) for value, label in _SCALINGS.items()]
+        self.scaling = widgets.Dropdown(description="Scaling", options=scalings, value=scaling, style=LABEL_STYLE)
+        self.log2_scale = _slider("log₂ scale", "log2_scale", log2_scale, 0, MAX_LOG2_SCALE)
         self.growth_interval = _slider("Grow after", "growth_interval", growth_interval, 1, 50)
         self.steps = _slider("Steps", "steps", steps, 1, 400)
         self.button = widgets.Button(description="Train", button_style="primary")
         self.status, self.errors = widgets.HTML(), widgets.HTML()
         self._figures = widgets.VBox()
         choices, sliders = [self.precision, self.scaling], [self.log2_scale, self.growth_interval, self.steps]
-        rows = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in ([*choices, self.button], sliders)]
+        rows = [wrapping_row(*choices, self.button), wrapping_row(*sliders)]
         super().__init__([*rows, self.status, self._figures, self.errors])
 
         for control in (*choices, *sliders):
@@ -102,12 +107,6 @@ class NumericsView(widgets.VBox):  # type: ignore[misc]
             raise
         finally:
             self.button.disabled = False
-
-    def close(self) -> None:
-        """Free the figures too, which the kernel and the browser would otherwise keep."""
-        if hasattr(self, "_figures"):  # a view whose arguments were refused is closed too
-            self._replace_figures(None)
-        super().close()
 
     def _train(self) -> None:
         steps = self.steps.value
@@ -143,18 +142,18 @@ class NumericsView(widgets.VBox):  # type: ignore[misc]
 
     def _loss_scale(self) -> float | LossScale | None:
         scale, scaling = 2.0**self.log2_scale.value, self.scaling.value
-        if not scaling.startswith("dynamic"):
+        if scaling in ("none", "static"):
             return scale if scaling == "static" else None
         return LossScale(
             initial=scale,
             growth_interval=self.growth_interval.value,
-            on_overflow="retry" if scaling.endswith("retry") else "skip",
-            maximum=2.0**MOST_LOG2_SCALE,
+            on_overflow="retry" if scaling == "retry" else "skip",
+            maximum=2.0**MAX_LOG2_SCALE,
         )
 
     def _enable_sliders(self) -> None:
         self.log2_scale.disabled = self.scaling.value == "none"
-        self.growth_interval.disabled = not self.scaling.value.startswith("dynamic")
+        self.growth_interval.disabled = self.scaling.value in ("none", "static")
 
     def _redraw(self, figure: go.Figure) -> None:
         assert self.trace is not None
@@ -163,10 +162,10 @@ class NumericsView(widgets.VBox):  # type: ignore[misc]
                 shown.update(x=new.x, y=new.y, hovertext=new.hovertext, mode=new.mode, showlegend=new.showlegend)
             self.trace.update_layout(yaxis=figure.layout.yaxis, yaxis2=figure.layout.yaxis2)
 
-    def _replace_figures(self, trace: go.Figure | None) -> None:
+    def _replace_figures(self, trace: go.Figure) -> None:
         old = self._figures.children
-        self.trace, self.histogram = None if trace is None else figure_widget(trace), None
-        self._figures.children = [] if self.trace is None else [self.trace]
+        self.trace, self.histogram = figure_widget(trace), None
+        self._figures.children = [self.trace]
         for figure in old:
             figure.close()
 
@@ -187,10 +186,7 @@ def _batch_source(batches: Batch | Sequence[Batch] | Callable[[int], Batch]) -> 
 
 
 def _slider(label: str, argument: str, value: int, least: int, most: int) -> widgets.IntSlider:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise TilegradError(f"{argument}={value!r} is not valid. Give a whole number of at least {least}.")
-    if argument == "log2_scale" and value > most:
-        raise TilegradError(f"log2_scale={value} is too large. Give the exponent, at most {most}, not the scale.")
+    value = whole_number(argument, value, least)
     return widgets.IntSlider(
         value, min=least, max=max(most, value), description=label, continuous_update=False, style=LABEL_STYLE
     )
@@ -204,7 +200,7 @@ def _outcome_html(history: pd.DataFrame, reference: pd.DataFrame) -> str:
     )
     if overflows := [name for name in history.first_overflow if isinstance(name, str) and name]:
         text += f" The latest overflow began in <code>{escape(overflows[-1])}</code>."
-    return f'<div class="tilegrad-outcome tex2jax_ignore mathjax_ignore">{text}</div>'
+    return f'<div class="tilegrad-outcome {VERBATIM}">{text}</div>'
 
 
 def _errors_html(errors: pd.DataFrame) -> str:

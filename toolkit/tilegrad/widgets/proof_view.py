@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from html import escape
 
 import ipywidgets as widgets
 
@@ -12,15 +11,16 @@ from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
-from tilegrad.plots.markup import alert_html
+from tilegrad.plots.markup import alert_html, text_html
 from tilegrad.replay.samples import sample_batch
 from tilegrad.widgets.numerics_view import NumericsView
+from tilegrad.widgets.view import View
 
 MAX_TRAINED_BYTES = 1 << 30  # of a step's peak: past this a click would tie the kernel up for many minutes
 _STEPS = 20
 
 
-class ProofView(widgets.VBox):  # type: ignore[misc]
+class ProofView(View):
     """`step` is the graph to train, in FP32. It learns one seeded batch by heart.
 
     >>> result = tg.analyze("mlp", "edge_npu")
@@ -41,11 +41,6 @@ class ProofView(widgets.VBox):  # type: ignore[misc]
         self.verify_button.on_click(lambda _button: self._guarded(self._verify))
         self.train_button.on_click(lambda _button: self._guarded(self._train))
 
-    def close(self) -> None:
-        if getattr(self, "training", None) is not None:
-            self._below.children[0].close()
-        super().close()
-
     def _guarded(self, action: Callable[[], str]) -> None:
         self.status.value = "Running…"
         try:
@@ -55,7 +50,7 @@ class ProofView(widgets.VBox):  # type: ignore[misc]
 
     def _verify(self) -> str:
         verdict = tg.verify(self.result)
-        return escape(verdict.message) if verdict.ok else alert_html(verdict.message)
+        return text_html(verdict.message) if verdict.ok else alert_html(verdict.message)
 
     def _train(self) -> str:
         if self._step.loss is None or self.result.schedule is None:
@@ -67,7 +62,7 @@ class ProofView(widgets.VBox):  # type: ignore[misc]
             )
         if self.training is None:
             batch = sample_batch(self._step, self.result.schedule.tiling)
-            self.training = NumericsView(self._step, batch, steps=_STEPS, scaling="dynamic, skip", start=False)
+            self.training = NumericsView(self._step, batch, steps=_STEPS, scaling="dynamic", start=False)
             self._below.children = [self.training]
         self.training.train()
-        return "Trained on one seeded batch."
+        return "" if self.training.error else "Trained on one seeded batch."

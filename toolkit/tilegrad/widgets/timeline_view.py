@@ -12,18 +12,21 @@ import plotly.graph_objects as go
 
 from tilegrad.analysis.result import Result
 from tilegrad.analysis.waiting import Waits
+from tilegrad.errors import require_choice
 from tilegrad.formatting import format_bytes, format_joules
-from tilegrad.plots import gantt, memory_plot, used_memories
-from tilegrad.plots.markup import table_html
+from tilegrad.plots.arguments import require_result
+from tilegrad.plots.markup import VERBATIM, table_html
+from tilegrad.plots.memory import memory_plot, used_memories
 from tilegrad.plots.style import Window
+from tilegrad.plots.timeline import gantt
 from tilegrad.widgets.figures import figure_widget, refill
-from tilegrad.widgets.inputs import LABEL_STYLE
+from tilegrad.widgets.view import LABEL_STYLE, View
 
 _BUFFERS_SHOWN = 12
 _HINT = "Drag to zoom. Click a bar for its task, or the memory plot for what is live."
 
 
-class TimelineView(widgets.VBox):  # type: ignore[misc]
+class TimelineView(View):
     """A zoom in either figure draws both again, with as much detail as can be seen.
 
     >>> import tilegrad as tg
@@ -34,10 +37,13 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
     """
 
     def __init__(self, result: Result, memory: str | None = None) -> None:
+        require_result(result, "TimelineView")
         self.result, names = result, used_memories(result)
+        if memory is not None:
+            require_choice("memory", memory, names)
         self.window: Window | None = None
         self.memory_choice = widgets.Dropdown(
-            description="Memory", options=names, value=memory if memory in names else names[0], style=LABEL_STYLE
+            description="Memory", options=names, value=memory or names[0], style=LABEL_STYLE
         )
         self.button = widgets.Button(description="Whole step")
         self.details, self._figures = widgets.HTML(_HINT), widgets.VBox()
@@ -50,6 +56,7 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
         self.button.on_click(lambda _button: self.zoom(None))
 
     def zoom(self, window: Window | None) -> None:
+        """Show a range of cycles, or with None the whole step."""
         figures = gantt(self.result, window), memory_plot(self.result, self.memory_choice.value, window)
         self.window, self._is_drawing = window, True
         try:
@@ -74,7 +81,7 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
             trace.on_click(clicked)
         return widget
 
-    def show_task(self, row: int) -> None:
+    def _show_task(self, row: int) -> None:
         task = self.result.tasks.iloc[row]
         self._show(
             f"{task.node} ({task.op_type}), {task.phase}",
@@ -88,7 +95,7 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
             ],
         )
 
-    def show_transfer(self, row: int) -> None:
+    def _show_transfer(self, row: int) -> None:
         each = self.result.transfers.iloc[row]
         self._show(
             f"{each.tensor} ({each.kind})",
@@ -99,7 +106,7 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
             ],
         )
 
-    def show_live(self, cycle: float) -> None:
+    def _show_live(self, cycle: float) -> None:
         cycle = min(max(cycle, 0), max(self.result.summary["latency_cycles"] - 1, 0))
         live, memory = self.result.live_at(cycle, self.memory_choice.value), self.memory_choice.value
         largest = live.nlargest(_BUFFERS_SHOWN, "size_bytes")
@@ -108,12 +115,6 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
             f"Live in {memory} at cycle {cycle:,.0f}: {format_bytes(live.size_bytes.sum())} in {len(live):,} buffers"
         )
         self.details.value = _heading(title) + table_html(["Largest", "Role", "Size"], rows, 2)
-
-    def close(self) -> None:
-        """Free the figures too, which the kernel and the browser would otherwise keep."""
-        for figure in self._figures.children if hasattr(self, "_figures") else ():
-            figure.close()
-        super().close()
 
     @cached_property
     def _waits(self) -> Waits:
@@ -133,12 +134,12 @@ class TimelineView(widgets.VBox):  # type: ignore[misc]
     def _bar_clicked(self, trace: go.Bar, points: Any, _state: object) -> None:
         if points.point_inds:
             table, row = trace.customdata[points.point_inds[0]]
-            (self.show_task if table == "tasks" else self.show_transfer)(int(row))
+            (self._show_task if table == "tasks" else self._show_transfer)(int(row))
 
     def _memory_clicked(self, _trace: object, points: Any, _state: object) -> None:
         if points.xs:
-            self.show_live(float(points.xs[0]))
+            self._show_live(float(points.xs[0]))
 
 
 def _heading(text: str) -> str:
-    return f'<b class="tex2jax_ignore mathjax_ignore">{escape(text)}</b>'
+    return f'<b class="{VERBATIM}">{escape(text)}</b>'

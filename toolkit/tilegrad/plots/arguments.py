@@ -1,0 +1,46 @@
+"""Checks the arguments that several plots and widgets take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Integral
+
+from tilegrad.analysis.result import Result
+from tilegrad.errors import TilegradError
+from tilegrad.plots.style import Window
+
+
+def time_window(result: Result, window: Window | None) -> Window:
+    """The cycles to draw: the whole step unless a window is given."""
+    if window is None:
+        return 0, max(result.summary["latency_cycles"], 1)
+    try:
+        start, end = (float(cycle) for cycle in window)
+    except (TypeError, ValueError):
+        start = end = math.nan
+    if not -math.inf < start < end < math.inf:
+        raise TilegradError(f"window={window!r} is not a range of cycles. Give (start, end), with start below end.")
+    return start, end
+
+
+def whole_number(argument: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise TilegradError(f"{argument}={value!r} is not valid. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def require_result(result: object, caller: str) -> None:
+    if not isinstance(result, Result):
+        raise TilegradError(f"{caller} cannot show this {type(result).__name__}. Give what tilegrad.analyze returns.")
+
+
+def results_by_label(results: object, caller: str) -> dict[str, Result]:
+    if isinstance(results, Result):
+        return {results.title: results}
+    if isinstance(results, Mapping) and results and all(isinstance(each, Result) for each in results.values()):
+        return dict(results)
+    raise TilegradError(
+        f"{caller} cannot show this {type(results).__name__}. "
+        "Give what tilegrad.analyze returns, or a dictionary of one or more such results by label."
+    )
