@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lab lint benchmark
+.PHONY: demo test test-wheel test-oldest lab lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/tilegrad analyze resnet18 --hardware edge_npu --report report.html
@@ -10,12 +10,23 @@ demo: .venv/.installed
 test: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
 
+# Builds the wheel, installs it in a new environment outside the checkout, and uses it there.
+test-wheel: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/check_wheel.py $(ARGS)
+
+# The tests, with each dependency at exactly its lower bound.
+test-oldest: .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python 3.11 build/oldest
+	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[test]'
+	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest -n 2 $(ARGS)
+
 lab: .venv/.installed
 	$(BIN)/tilegrad lab $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 benchmark: .venv/.installed

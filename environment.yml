@@ -13,12 +13,16 @@ dependencies:
   - numpy>=2.0
   - onnx>=1.19
   - pandas>=2.2.2
-  - plotly>=6.1
+  - plotly>=6.3
+  - protobuf>=4.25.1
   - pyarrow>=16
   - pydantic>=2.7
+  - pydantic-core>=2.18.1
   - python-flatbuffers>=24.3.25
   - ruamel.yaml>=0.18
+  - ruamel.yaml.clib>=0.2.12
   - tqdm>=4.66
+  - traitlets>=5.13
   - voila>=0.5.7
   - pip
   - pip:

@@ -1,7 +1,6 @@
 """Chromium, and Jupyter servers on loopback, for the browser tests."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -10,27 +9,27 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-from support import unavailable
+from support import chromium
 
 PATIENCE_S = 120
 TOKEN = "test"
+FROM_CHECKOUT = (sys.executable, "-m", "tilegrad")
+BARS = ".barlayer .point"
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
 @contextmanager
 def browser_page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        unavailable("chromium is not on PATH")
+    executable = chromium()
     with sync_playwright() as playwright:
         # Tall, because JupyterLab draws only the cells in view.
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 2200})
+        page = playwright.chromium.launch(executable_path=executable).new_page(viewport={"width": 1400, "height": 2200})
         page.set_default_timeout(PATIENCE_S * 1000)
         yield page
 
 
 @contextmanager
-def served(command, folder, *options):
+def served(command, folder, *options, program=FROM_CHECKOUT):
     """`tilegrad lab` or `tilegrad explore` with settings of its own. Yields its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -39,7 +38,7 @@ def served(command, folder, *options):
     environment = os.environ | {name: str(folder / name) for name in homes}
     log = folder / "server.log"
     with log.open("w") as output:
-        arguments = [sys.executable, "-m", "tilegrad.cli", command, "--no-browser", f"--port={port}", *options]
+        arguments = [*program, command, "--no-browser", f"--port={port}", *options]
         server = subprocess.Popen(arguments, cwd=folder, env=environment, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + PATIENCE_S
@@ -53,7 +52,7 @@ def served(command, folder, *options):
 
 
 @contextmanager
-def explorer_in_jupyterlab(page, folder):
+def explorer_in_jupyterlab(page, folder, program=FROM_CHECKOUT):
     options = [
         "--allow-root",
         "--ip=127.0.0.1",
@@ -65,7 +64,7 @@ def explorer_in_jupyterlab(page, folder):
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
-    with served("lab", folder, *options, *offline) as address:
+    with served("lab", folder, *options, *offline, program=program) as address:
         page.goto(f"{address}/lab/tree/explorer.ipynb?token={TOKEN}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.connectionStatus === 'connected'"
@@ -75,7 +74,7 @@ def explorer_in_jupyterlab(page, folder):
 
 
 @contextmanager
-def explorer_in_voila(page, folder):
-    with served("explore", folder, "--Voila.ip=127.0.0.1") as address:
+def explorer_in_voila(page, folder, program=FROM_CHECKOUT):
+    with served("explore", folder, "--Voila.ip=127.0.0.1", program=program) as address:
         page.goto(address)
         yield

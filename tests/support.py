@@ -1,6 +1,7 @@
 """Paths and guards that tests share."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,8 @@ def shared(relative):
     if not SHARED.is_dir():
         unavailable("../shared is absent")
     return SHARED / relative
+
+
+def chromium():
+    """The browser's path."""
+    return shutil.which("chromium") or shutil.which("chromium-browser") or unavailable("chromium is not on PATH")

@@ -7,11 +7,10 @@ from playwright.sync_api import expect
 
 import tilegrad as tg
 from made_results import small_result
-from servers import browser_page, explorer_in_jupyterlab, explorer_in_voila
-from tilegrad.plots import gantt_bars
+from servers import BARS, browser_page, explorer_in_jupyterlab, explorer_in_voila
+from tilegrad.plots.timeline import gantt_bars
 from tilegrad.widgets.upload import MAX_UPLOAD_BYTES
 
-BARS = ".barlayer .point"
 AREAS = ".scatterlayer .js-fill"
 
 
@@ -92,3 +91,15 @@ def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
         path.press("Enter")
         expect(alert).to_contain_text("absent.onnx")
         expect_result(faster)
+
+
+def test_the_page_reads_paths_from_the_shells_folder_and_runs_nothing_there(page, tmp_path):
+    folder = tmp_path / "l'été 1"
+    folder.mkdir()
+    (folder / "explorer.ipynb").write_text("not ours")
+    (folder / "mine.yaml").write_text("model: mlp\ndims: {batch: 2}\n")
+    with explorer_in_voila(page, folder):
+        path = page.get_by_placeholder("an .onnx file")
+        path.fill("mine.yaml")
+        path.press("Enter")
+        expect(page.locator(".tilegrad-summary")).to_contain_text("mine on edge_npu")

@@ -1,14 +1,18 @@
 """The command line."""
 
 import json
+import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 import tilegrad as tg
 from made_results import save_symbolic_product
-from tilegrad.cli import copy_notebooks, main
+from support import ROOT
+from tilegrad.cli import main
+from tilegrad.jupyter import copy_notebooks
 
 MLP = ["analyze", "mlp", "--hardware", "edge_npu"]
 
@@ -40,6 +44,8 @@ def test_a_symbolic_dimension_is_asked_for_and_bound(capsys, tmp_path):
         ([*MLP, "--dim", "batch=1", "--dim", "batch=2"], "both 1 and 2"),
         ([*MLP, "--fusion", "on"], "auto"),
         ([*MLP, "--colour"], "--colour"),
+        ([*MLP, "--prec", "fp16"], "--prec"),
+        (["lab", "--folder", f"{__file__}/lessons"], "another --folder"),
         ([*MLP, "--report", "absent/folder/r.html"], "Cannot write"),
     ],
 )
@@ -62,11 +68,34 @@ def test_notebooks_are_never_copied_over_edits(tmp_path):
     assert copy_notebooks(tmp_path / "lessons")[0].read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    ("statement", "heavy"),
-    [("import tilegrad.cli", "onnx pandas plotly ipywidgets"), ("from tilegrad import Result", "plotly ipywidgets")],
-)
-def test_imports_are_lazy(statement, heavy):
-    code = f"{statement}; import sys; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not set(heavy.split()) & set(loaded)
+def python(*arguments, **variables):
+    environment = os.environ | variables
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True, env=environment)
+
+
+def test_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    assert python("-m", "tilegrad", "--version").stdout == f"tilegrad {version}\n"
+
+
+def test_a_console_that_lacks_a_letter_still_gets_the_result(tmp_path):
+    recipe = tmp_path / "été.yaml"
+    recipe.write_text("model: mlp\n")
+    said = python("-m", "tilegrad", "analyze", recipe, "--hardware", "edge_npu", PYTHONIOENCODING="ascii").stdout
+    assert said.startswith("\\xe9t\\xe9 on edge_npu")
+
+
+def packages_loaded_by(code):
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    return {name.partition(".")[0] for name in python("-c", f"{report}; {code}").stderr.split()}
+
+
+def test_help_loads_only_the_standard_library():
+    loaded = packages_loaded_by("from tilegrad.cli import main; main(['--help'])") - packages_loaded_by("pass")
+    assert loaded - sys.stdlib_module_names == {"tilegrad"}
+
+
+def test_an_analysis_loads_no_display_library():
+    loaded = packages_loaded_by("import tilegrad as tg; print(tg.analyze('mlp', 'edge_npu'))")
+    assert "pandas" in loaded
+    assert not loaded & {"plotly", "ipywidgets", "jupyterlab", "voila"}

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import io
 import json
 import math
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tilegrad as tg
-from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError, TilegradWarning
+from tilegrad.jupyter import open_lab, serve_explorer
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # A shortened flag would stop working on the day that a new one begins alike.
+        super().__init__(allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise TilegradError(f"{message}. See '{self.prog} --help'.")
 
 
+class _Version(argparse.Action):
+    """Argparse's own action wants the version beforehand, and looking it up takes longer than `--help` does."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_ignored: Any, **_also_ignored: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print("tilegrad", version("tilegrad"))
+        parser.exit()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and give its exit status: 2, after one message on standard error, for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every console has µ, or the letters of a file's name
     try:
-        parser = _parser()
-        options, extra = parser.parse_known_args(arguments)
-        if options.command == "lab":
-            _lab(options.folder, extra)
-        elif options.command == "explore":
-            _explore(extra)
-        elif extra:
-            parser.error(f"unrecognized arguments: {' '.join(extra)}")
-        elif options.command == "list":
-            _list()
-        else:
-            _analyze(options)
+        _run(arguments)
         sys.stdout.flush()
     except TilegradError as error:
         print(f"tilegrad: {error}", file=sys.stderr)
@@ -51,8 +55,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _run(arguments: Sequence[str] | None) -> None:
+    parser = _parser()
+    options, others = parser.parse_known_args(arguments)
+    if options.command == "lab":
+        open_lab(options.folder, others)
+    elif options.command == "explore":
+        serve_explorer(others)
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    elif options.command == "list":
+        _list()
+    else:
+        _analyze(options)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tilegrad", description="What a training step costs on an accelerator.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{analyze,list,lab,explore}")
     analyze = commands.add_parser("analyze", help="print the latency, energy and memory of one step")
     analyze.add_argument("workload", help="a bundled name, a recipe, an .onnx file or an ONNX Runtime training folder")
@@ -70,23 +90,23 @@ def _parser() -> argparse.ArgumentParser:
     analyze.add_argument("--json", action="store_true", help="print the summary alone, as JSON")
     analyze.add_argument("--report", metavar="FILE.html", help="write a page with the plots, which opens offline")
     commands.add_parser("list", help="name the bundled workloads and accelerators")
-    lab = commands.add_parser(
-        "lab", help="open the notebooks in JupyterLab", epilog="Other options go to JupyterLab.", allow_abbrev=False
-    )
-    commands.add_parser(
-        "explore", help="serve the explorer alone as a page", epilog="Other options go to Voila.", allow_abbrev=False
-    )
+    lab = commands.add_parser("lab", help="open the notebooks in JupyterLab", epilog="Other options go to JupyterLab.")
     lab.add_argument("--folder", type=Path, default="notebooks", help="where to copy them (default: notebooks)")
+    commands.add_parser("explore", help="serve the explorer alone as a page", epilog="Other options go to Voila.")
     return parser
 
 
 def _dims(bindings: Sequence[str]) -> dict[str, int]:
     dims: dict[str, int] = {}
     for binding in bindings:
-        name, _, size = (part.strip() for part in binding.rpartition("="))
-        if not name or not size.isdecimal() or int(size) < 1:
+        name, _, written = (part.strip() for part in binding.rpartition("="))
+        try:
+            size = int(written)
+        except ValueError:
+            size = 0
+        if not name or size < 1:
             raise TilegradError(f"--dim {binding} is not a name and a whole size of 1 or more. Write --dim batch=8.")
-        if dims.setdefault(name, int(size)) != int(size):
+        if dims.setdefault(name, size) != size:
             raise TilegradError(f"--dim gives {name} as both {dims[name]} and {size}. Keep one.")
     return dims
 
@@ -135,39 +155,3 @@ def _list() -> None:
 
     print("Workloads:", *bundled_workloads(), sep="\n  ")
     print("Accelerators:", *bundled_accelerators(), sep="\n  ")
-
-
-def copy_notebooks(folder: Path, pattern: str = "*.ipynb") -> list[Path]:
-    """Put the bundled notebooks in a folder, never over a file that is there, and give their paths."""
-    copies = []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for notebook in sorted(bundled_folder("notebooks").glob(pattern)):
-            copies.append(folder / notebook.name)
-            if not os.path.lexists(copies[-1]):
-                shutil.copyfile(notebook, copies[-1])
-    except OSError as error:
-        raise TilegradError(
-            f"Cannot copy the notebooks to {folder}: {error.strerror}. Try another --folder."
-        ) from error
-    return copies
-
-
-def _lab(folder: Path, jupyter_options: Sequence[str]) -> None:
-    if importlib.util.find_spec("jupyterlab") is None:
-        raise TilegradError("JupyterLab is not installed. Install it with: pip install jupyterlab")
-    first = copy_notebooks(folder)[0].absolute()
-    # JupyterLab takes this process over, so that Ctrl-C and signals reach it.
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", str(first), *jupyter_options])
-
-
-def _explore(voila_options: Sequence[str]) -> None:
-    if importlib.util.find_spec("voila") is None:
-        raise TilegradError("Voila is not installed. Install it with: pip install voila")
-    # The page runs in a copy here, so that relative paths mean what they mean in this shell.
-    page = copy_notebooks(Path(), "explorer.ipynb")[0].absolute()
-    os.execv(sys.executable, [sys.executable, "-m", "voila", str(page), *voila_options])
-
-
-if __name__ == "__main__":
-    sys.exit(main())

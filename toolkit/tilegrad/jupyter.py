@@ -1,0 +1,48 @@
+"""Starts JupyterLab and Voila on the bundled notebooks. They run in this process, so that Ctrl-C reaches them."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilegrad.bundled import bundled_folder
+from tilegrad.errors import TilegradError
+
+
+def open_lab(folder: Path, options: Sequence[str]) -> None:
+    """Serve the notebooks from `folder` until stopped, with the quick start open."""
+    quick_start = copy_notebooks(folder.expanduser())[0]
+    from jupyterlab.labapp import LabApp
+
+    LabApp.launch_instance([str(quick_start.absolute()), *options])  # type: ignore[no-untyped-call]
+
+
+def serve_explorer(options: Sequence[str]) -> None:
+    """Serve the explorer as a page until stopped."""
+    from voila.app import Voila
+
+    notebook = json.loads((bundled_folder("notebooks") / "explorer.ipynb").read_bytes())
+    # A kernel starts beside its notebook, but a path typed into the page should mean what it means in this shell.
+    notebook["cells"][0]["source"].insert(0, f"import os; os.chdir({os.getcwd()!r})\n")
+    with tempfile.TemporaryDirectory(prefix="tilegrad-") as folder:
+        page = Path(folder, "explorer.ipynb")
+        page.write_text(json.dumps(notebook), encoding="utf-8")
+        Voila.launch_instance([str(page), *options])
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Put the bundled notebooks in a folder, never over a file that is there, and give their paths."""
+    from tilegrad.files import write_atomically
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TilegradError(f"Cannot make the folder {folder}: {error.strerror}. Try another --folder.") from error
+    copies = {folder / notebook.name: notebook for notebook in sorted(bundled_folder("notebooks").glob("*.ipynb"))}
+    for copy, notebook in copies.items():
+        if not os.path.lexists(copy):
+            write_atomically(copy, notebook.read_bytes())
+    return list(copies)
