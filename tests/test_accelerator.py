@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 from tilegrad import TilegradError, load_accelerator
 from tilegrad.accelerator import Topology, bundled_accelerators
-from tilegrad.accelerator.edit import fields, with_changes
+from tilegrad.accelerator.edit import accelerator_fields, with_changes
 from tilegrad.files import read_yaml
 
 SMALL = """\
@@ -115,7 +115,7 @@ def test_core_count_equals_an_edited_file(tmp_path, count):
 
 def test_fields_can_be_given_back():
     chip = load_accelerator("systolic_quad")
-    assert with_changes(chip, fields(chip)) == chip
+    assert with_changes(chip, accelerator_fields(chip)) == chip
     assert with_changes(chip, {"core0.array": "128x32"}).cores[0].datapath.dataflow == ((("K", 128),), (("C", 32),))
     with pytest.raises(TilegradError, match=r"Did you mean 'offchip\.size'"):
         with_changes(chip, {"offchip.sise": "1 GiB"})

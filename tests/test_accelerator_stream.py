@@ -6,7 +6,7 @@ from support import shared
 from test_accelerator import count_refused_mutations, route_names
 from tilegrad import TilegradError, load_accelerator
 from tilegrad.accelerator import Slot, Topology
-from tilegrad.accelerator.edit import fields, with_changes
+from tilegrad.accelerator.edit import accelerator_fields, with_changes
 from tilegrad.files import read_yaml
 
 
@@ -31,7 +31,7 @@ def test_every_file_loads_with_unique_names_and_routes():
     assert len(paths) >= 15
     for path in paths:
         chip = load_accelerator(path)
-        assert fields(with_changes(chip, {"offchip.size": "1 GiB"}))["offchip.size"] == "1 GiB"
+        assert accelerator_fields(with_changes(chip, {"offchip.size": "1 GiB"}))["offchip.size"] == "1 GiB"
         for variant in (chip, *(with_changes(chip, {"cores.count": count}) for count in (1, 7))):
             names = [part.name for part in (*variant.cores, *variant.memories, *variant.channels)]
             assert len(set(names)) == len(names), path

@@ -62,7 +62,7 @@ def test_refused_yaml(text, message):
     [
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"\x08\x07\x12\x00\x00", "not text"),
-        pytest.param(b"#" * (4 * 2**20 + 1), "over the limit", id="large"),
+        (b"PK\x03\x04\x14", "save the sheet as CSV"),
     ],
 )
 def test_refused_files(tmp_path, content, message):

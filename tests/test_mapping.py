@@ -137,7 +137,7 @@ def test_an_edited_mapping_is_honoured():
         ({"Gemm": {"cores": []}}, "cores"),
         ({"Gemm": {"cores": [9]}}, "names the core '9'"),
         ({"Gemm": {"cores": [2]}}, "product work.*core2, which cannot run it"),
-        ({"Gemm": {"split": {"K": 0}}}, "whole number above 0"),
+        ({"Gemm": {"split": {"K": 0}}}, "whole number of at least 1"),
         ({"Gemm": {"split": ["K, 2", "k, 4"]}}, "loop twice"),
         ({"Gemm0": {"split": {"K": 33}}}, "33 parts, but it has 32"),
         ({"Gemm": {"split": {"FY": 2}}}, "loop FY, which no such node"),

@@ -57,7 +57,7 @@ def test_an_export_is_found_beside_its_recipe(tmp_path):
         ("model: gpt2\noptimiser: adam", "line 2: optimiser: unknown key. Did you mean 'optimizer'"),
         ("model: gpt2\nconfig:\n  layers: 1\n  hiden: 8", "line 4: config.hiden: unknown key. Did you mean 'hidden'"),
         ("model: gpt2\nconfig: {hidden: 10, heads: 3}", "line 2: config: hidden=10 does not divide into heads=3"),
-        ("model: gpt2\nconfig: {layers: 100000}", "line 2: config.layers: .*1024"),
+        ("model: gpt2\nconfig: {layers: 100000}", "line 2: config.layers: .*limit of 1,024"),
         ("model: gpt2\ndims: {seq: 2000}", "line 2: dims: seq is 2,000, but r has 1,024 positions"),
         ("model: mlp\ndims:\n  bach: 2", "line 3: dims.bach: .*'batch'"),
         ("model: mlp\ndims: {batch: 0}", "line 2: dims.batch"),

@@ -9,7 +9,7 @@ from tilegrad.errors import TilegradError, TilegradWarning
 
 if TYPE_CHECKING:
     from tilegrad.accelerator import Accelerator, load_accelerator
-    from tilegrad.accelerator.edit import with_changes
+    from tilegrad.accelerator.edit import accelerator_fields, with_changes
     from tilegrad.accelerator.writing import save_accelerator
     from tilegrad.analysis import analyze, load_workload, schedule, tile
     from tilegrad.analysis.audit import audit
@@ -56,6 +56,7 @@ _HOMES = {
     "Result": "analysis.result",
     "SGD": "training",
     "Trainer": "backend",
+    "accelerator_fields": "accelerator.edit",
     "add_lora": "training",
     "analyze": "analysis",
     "audit": "analysis.audit",
@@ -113,6 +114,7 @@ __all__ = [
     "TilegradError",
     "TilegradWarning",
     "Trainer",
+    "accelerator_fields",
     "add_lora",
     "analyze",
     "audit",

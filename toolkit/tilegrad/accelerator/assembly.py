@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +15,16 @@ from tilegrad.ops import Family
 
 MAX_CORES = 1024
 MAX_CHANNELS = 16_384
+MAX_BUS_MEMBERS = 65_536  # of all buses together
+MAX_UNITS = 2**20  # behind one core's memories
 MAX_AXES = 8
 MAX_LEVELS = 16
+MAX_PORTS = 64  # of one memory
 MAX_MACS_PER_CYCLE = 2**32  # of one array
 
 OFFCHIP = "offchip"
 DEFAULT_CLOCK_HZ = 1e9
+LOCAL = ":local"  # ends the name of the channel between a core's own homes
 LOOPS = ("B", "G", "K", "C", "OY", "OX", "FY", "FX")
 WORK = (Family.PRODUCT, Family.POOL, Family.REDUCTION, Family.ELEMENTWISE)
 READS = (Flow.TO_BELOW, Flow.TO_ABOVE)
@@ -42,6 +47,11 @@ def flows_of(slots: Iterable[Slot]) -> tuple[tuple[Slot, Flow], ...]:
     return tuple((slot, flow) for slot in slots for flow in Flow if slot == Slot.OUTPUT or flow in inward)
 
 
+def parse_axes(value: object) -> object:
+    """An array's size, with text such as `32 x 32` cut into its axes."""
+    return re.split("[xX*\u00d7]", value) if isinstance(value, str) else value
+
+
 def home_level(levels: Sequence[Level], slot: Slot) -> Level | None:
     return next((level for level in reversed(levels) if slot in level.slots), None)
 
@@ -55,6 +65,10 @@ def connect(
     chip: Accelerator, connections: Sequence[Connection], reached: Mapping[str, tuple[str, ...]], document: Document
 ) -> Accelerator:
     """Add the channels and check the whole. `reached` gives the memories behind each end of a connection."""
+    if (members := sum(len(connection.ends) for connection in connections if connection.is_bus)) > MAX_BUS_MEMBERS:
+        raise document.error(
+            (), f"the buses have {members:,} members, over the limit of {MAX_BUS_MEMBERS:,}. Use fewer."
+        )
     channels = _named_channels(connections, reached) + _local_channels(chip)
     if len(channels) > MAX_CHANNELS:
         raise document.error((), f"{len(channels):,} channels are over the limit of {MAX_CHANNELS:,}. Use buses.")
@@ -64,11 +78,16 @@ def connect(
     if repeated:
         raise document.error((), f"two parts are both named {listing(repeated)}. Rename one.")
     stranded = Topology(chip).stranded()
-    cut_off = [f"{core.name} ({home})" for core in chip.cores for home in dict.fromkeys(core.homes) if home in stranded]
-    if cut_off:
+    if cut_off := cut_off_cores(chip, stranded):
         raise document.error((), f"no route joins off-chip memory and {listing(cut_off)}. Add a link or a bus.")
     unused = [f"{name} has no route to off-chip memory and is not used." for name in stranded]
     return replace(chip, notes=tuple(dict.fromkeys((*chip.notes, *unused))))
+
+
+def cut_off_cores(chip: Accelerator, stranded: Iterable[str]) -> list[str]:
+    """Each core that has a home among these memories, with that home."""
+    homes = set(stranded)
+    return [f"{core.name} ({home})" for core in chip.cores for home in dict.fromkeys(core.homes) if home in homes]
 
 
 def _named_channels(connections: Sequence[Connection], reached: Mapping[str, tuple[str, ...]]) -> list[Channel]:
@@ -96,5 +115,5 @@ def _local_channels(chip: Accelerator) -> list[Channel]:
     for core in chip.cores:
         homes = tuple(sorted(set(core.homes)))
         if len(homes) > 1:
-            channels.setdefault(homes, Channel(f"{core.name}:local", homes, homes, max(read_rates[h] for h in homes)))
+            channels.setdefault(homes, Channel(core.name + LOCAL, homes, homes, max(read_rates[h] for h in homes)))
     return list(channels.values())

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from tilegrad import files
-from tilegrad.accelerator.assembly import MAX_MACS_PER_CYCLE, home_level
+from tilegrad.accelerator.assembly import LOCAL, MAX_MACS_PER_CYCLE, MAX_UNITS, home_level, parse_axes
+from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.records import Accelerator, Datapath, Level, Memory, Slot
 from tilegrad.accelerator.resize import main_cores, with_core_count
 from tilegrad.errors import TilegradError, nearest
@@ -27,17 +28,17 @@ class _Field:
     change: Callable[[Accelerator, Any], Accelerator]
 
 
-def fields(accelerator: Accelerator) -> dict[str, str | int]:
+def accelerator_fields(accelerator: AcceleratorSource) -> dict[str, str | int]:
     """What `with_changes` can change, with present values in the form that it takes.
 
-    >>> from tilegrad import load_accelerator
-    >>> fields(load_accelerator("edge_npu"))["sram.size"]
+    >>> accelerator_fields("edge_npu")["sram.size"]
     '4 MiB'
     """
-    return {field.name: field.value for field in _fields(accelerator)}
+    return {field.name: field.value for field in _fields(load_accelerator(accelerator))}
 
 
 def matching_fields(accelerator: Accelerator, key: str) -> list[_Field]:
+    """The field of that name, or else those that it matches as a glob pattern."""
     known, pattern = list(_fields(accelerator)), files.fold(key)
     pattern = re.sub(r"\[[^]]*\]", lambda part: part[0].replace("_", "-"), pattern)  # folding hid ranges: [0-3]
     return [field for field in known if files.fold(field.name) == pattern] or [
@@ -45,29 +46,34 @@ def matching_fields(accelerator: Accelerator, key: str) -> list[_Field]:
     ]
 
 
-def with_changes(accelerator: Accelerator, changes: Mapping[str, Any]) -> Accelerator:
+def with_changes(accelerator: AcceleratorSource, changes: Mapping[str, Any]) -> Accelerator:
     """A copy with some fields changed. A name may be a glob pattern.
 
-    >>> from tilegrad import load_accelerator
-    >>> with_changes(load_accelerator("systolic_quad"), {"cores.count": 8, "core*.sram.size": "1 MiB"})
+    >>> with_changes("systolic_quad", {"cores.count": 8, "core*.sram.size": "1 MiB"})
     <Accelerator systolic_quad: 8 cores at 1 GHz>
     """
-    for key in sorted(changes, key=lambda key: (*_FIRST, files.fold(key)).index(files.fold(key))):
-        matched = matching_fields(accelerator, key)
+    chip = load_accelerator(accelerator)
+    if not isinstance(changes, Mapping):
+        raise TilegradError(f"changes is a {type(changes).__name__}. Give a dictionary such as {{'clock': '2 GHz'}}.")
+    keys = [key for first in _FIRST for key in changes if files.fold(key) == first]
+    for key in keys + [key for key in changes if key not in keys]:
+        matched = matching_fields(chip, key)
         if not matched:
-            raise TilegradError(f"{accelerator.name} has no field '{key}'. {nearest(str(key), fields(accelerator))}")
+            raise TilegradError(f"{chip.name} has no field '{key}'. {nearest(str(key), accelerator_fields(chip))}")
         for field in matched:
             try:
-                accelerator = field.change(accelerator, changes[key])
+                chip = field.change(chip, changes[key])
             except TilegradError as error:
-                raise TilegradError(f"{accelerator.name}: {field.name}: {error}") from None
-    return accelerator
+                raise TilegradError(f"{chip.name}: {field.name}: {error}") from None
+    return chip
 
 
 def _fields(chip: Accelerator) -> Iterator[_Field]:
     yield _Field("clock", f"{chip.clock_hz / 1e9:.12g} GHz", _set_clock)
     yield _Field("static_power", f"{chip.static_power_w:.12g} W", _set_static_power)
-    yield _Field("cores.count", len(main_cores(chip)), lambda old, value: with_core_count(old, _count(value)))
+    yield _Field(
+        "cores.count", len(main_cores(chip)), lambda old, value: with_core_count(old, files.parse_count(value))
+    )
     for memory in (chip.offchip, *chip.memories):
         name, rate = memory.name, memory.read_bytes_per_cycle
         shown = f"{rate * chip.clock_hz / 1e9:.12g} GB/s" if memory is chip.offchip else f"{rate:.12g} B/cycle"
@@ -84,7 +90,7 @@ def _fields(chip: Accelerator) -> Iterator[_Field]:
                 change = partial(_set_datapath, name, partial(_with_level_size, level.name))
                 yield _Field(f"{name}.{level.name}.size", _size_text(level.size_bytes), change)
     for channel in chip.channels:
-        if not channel.name.endswith(":local"):
+        if not channel.name.endswith(LOCAL):
             shown = f"{channel.bytes_per_cycle:.12g} B/cycle"
             yield _Field(f"{channel.name}.bandwidth", shown, partial(_set_channel, channel.name))
 
@@ -94,13 +100,6 @@ def _size_text(size_bytes: float) -> str:
         if size_bytes % scale == 0:
             return f"{int(size_bytes // scale)} {unit}"
     return f"{size_bytes:.15g} B"
-
-
-def _count(value: Any) -> int:
-    match = re.fullmatch(r"([1-9][0-9]{0,8})(\.0*)?", str(value).strip().replace("_", ""))
-    if match is None:
-        raise TilegradError(f"'{value}' should be a whole number from 1 to 999,999,999.")
-    return int(match[1])
 
 
 def _set_clock(chip: Accelerator, value: Any) -> Accelerator:
@@ -113,7 +112,7 @@ def _set_clock(chip: Accelerator, value: Any) -> Accelerator:
 
 
 def _set_static_power(chip: Accelerator, value: Any) -> Accelerator:
-    # `fields` shows an absent power as 0 W, which must be accepted in return.
+    # `accelerator_fields` shows an absent power as 0 W, which must be accepted in return.
     return replace(chip, static_power_w=0.0 if value == "0 W" else files.parse_power(value))
 
 
@@ -154,7 +153,7 @@ def _scale_bandwidth(chip: Accelerator, name: str, factor: float) -> Accelerator
     channels = []
     for channel in chip.channels:
         rate = channel.bytes_per_cycle
-        if channel.name.endswith(":local"):
+        if channel.name.endswith(LOCAL):
             rate = max(read_rates[home] for home in channel.senders)
         elif name == chip.offchip.name and name in channel.senders + channel.receivers:
             rate *= factor  # or the old bus would hide the faster memory
@@ -175,8 +174,8 @@ def _set_datapath(name: str, edit: Callable[[Datapath, Any], Datapath], chip: Ac
 
 
 def _with_array(datapath: Datapath, value: Any) -> Datapath:
-    parts = value if isinstance(value, list | tuple) else re.split(r"[xX\u00d7]", str(value))
-    array = tuple(_count(part) for part in parts)
+    axes = parse_axes(value)
+    array = tuple(map(files.parse_count, axes if isinstance(axes, list | tuple) else [axes]))
     if len(array) != len(datapath.array):
         raise TilegradError(f"the array has {len(datapath.array)} axes, not {len(array)}. Give a size for each.")
     if math.prod(array) > MAX_MACS_PER_CYCLE:
@@ -191,11 +190,11 @@ def _with_array(datapath: Datapath, value: Any) -> Datapath:
 
 
 def _with_lanes(datapath: Datapath, value: Any) -> Datapath:
-    return replace(datapath, lanes=_count(value))
+    return replace(datapath, lanes=files.parse_count(value))
 
 
 def _with_units(datapath: Datapath, value: Any) -> Datapath:
-    return replace(datapath, count=_count(value))
+    return replace(datapath, count=files.parse_count(value, most=MAX_UNITS))
 
 
 def _with_level_size(name: str, datapath: Datapath, value: Any) -> Datapath:

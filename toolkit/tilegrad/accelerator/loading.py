@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilegrad.accelerator.native import read_native
 from tilegrad.accelerator.records import Accelerator
 from tilegrad.accelerator.stream import read_stream, read_zigzag
 from tilegrad.bundled import bundled_folder
-from tilegrad.errors import TilegradError, nearest
-from tilegrad.files import Document, fold, read_yaml
+from tilegrad.errors import TilegradError
+from tilegrad.files import Document, fold, locate_or_bundled, read_yaml
+
+AcceleratorSource: TypeAlias = Accelerator | str | os.PathLike[str] | Mapping[str, Any]
 
 
 def bundled_accelerators() -> tuple[str, ...]:
@@ -24,7 +25,7 @@ def bundled_accelerators() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in bundled_folder("hardware").glob("*.yaml")))
 
 
-def load_accelerator(source: str | os.PathLike[str] | Mapping[str, Any] | Accelerator) -> Accelerator:
+def load_accelerator(source: AcceleratorSource) -> Accelerator:
     """Read a bundled name, a file in our format, Stream's or ZigZag's, or a dict with the same keys.
 
     >>> load_accelerator("systolic_quad")
@@ -33,26 +34,11 @@ def load_accelerator(source: str | os.PathLike[str] | Mapping[str, Any] | Accele
     if isinstance(source, Accelerator):
         return source
     if isinstance(source, Mapping):
-        return _read(Document(source, "The accelerator"), "accelerator")
+        return _read(Document(source, "the accelerator"), "accelerator")
     if not isinstance(source, str | os.PathLike):
         raise TilegradError(f"An accelerator is a bundled name, a path or a dict, not {type(source).__name__}.")
-    path = _locate(os.fspath(source))
+    path = locate_or_bundled(source, bundled_folder("hardware"), "accelerator")
     return _read(read_yaml(path), path.stem)
-
-
-def _locate(written: str) -> Path:
-    path = Path(os.path.expanduser(written))
-    if os.path.isfile(path):
-        return path
-    names = bundled_accelerators()
-    for name in names:
-        if fold(written) in (fold(name), fold(f"{name}.yaml")):
-            return bundled_folder("hardware") / f"{name}.yaml"
-    if os.path.exists(path) or len(path.parts) > 1:
-        return path  # reading it says what is wrong
-    raise TilegradError(
-        f"'{written[:200]}' is neither a file nor a bundled accelerator. {nearest(written[:200], names)}"
-    )
 
 
 def _read(document: Document, default_name: str) -> Accelerator:
@@ -64,6 +50,6 @@ def _read(document: Document, default_name: str) -> Accelerator:
             return read_stream(document, default_name)
         if "cores" not in keys and keys & {"operational_array", "memories", "type"}:
             return read_zigzag(document, default_name)
-    if "model" in keys:
+    if "model" in keys and "cores" not in keys:
         raise document.error((), "this is a workload recipe, not an accelerator. Check the order of the arguments.")
     return read_native(document, default_name)

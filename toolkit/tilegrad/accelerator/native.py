@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -22,7 +23,7 @@ from tilegrad.accelerator.assembly import (
 from tilegrad.accelerator.native_schema import OPERANDS, ArraySpec, ChipSpec, CoreSpec, SharedSpec, StorageSpec
 from tilegrad.accelerator.records import Accelerator, Core, Datapath, Level, Memory, Port, Slot, ThreadBlocks
 from tilegrad.errors import listing, nearest
-from tilegrad.files import Document, Where, fold, validate
+from tilegrad.files import Document, Spellings, Where, fold, validate
 from tilegrad.ops import Family
 
 # An inner memory with no stated bandwidth never stalls: each MAC may move two 8-byte values a cycle each way.
@@ -45,8 +46,10 @@ class _NativeChip:
             name: self._memory(name, shared, ("shared_memories", name))
             for name, shared in self.spec.shared_memories.items()
         }
+        self.shared_names = Spellings(self.spec.shared_memories)
         self.reached: dict[str, tuple[str, ...]] = {name: (name,) for name in (OFFCHIP, *self.memories)}
-        self.groups = {fold(OFFCHIP): [OFFCHIP]}  # what each name in a link or bus stands for
+        self.groups = {OFFCHIP: [OFFCHIP]}  # what each name in a link or bus stands for
+        self.taken = {OFFCHIP}  # those names, folded
         for name in self.memories:
             self._declare(name, [name], ("shared_memories", name))
 
@@ -74,9 +77,10 @@ class _NativeChip:
         return connect(chip, connections, self.reached, self.document)
 
     def _declare(self, name: str, members: list[str], where: Where) -> None:
-        if fold(name) in self.groups:
+        if fold(name) in self.taken:
             raise self.document.error(where, f"the name {name} is taken by another core or memory. Rename one.")
-        self.groups[fold(name)] = members
+        self.taken.add(fold(name))
+        self.groups[name] = members
 
     def _energy(self, energy: float | None, where: Where) -> float:
         if energy is None:
@@ -226,12 +230,10 @@ class _NativeChip:
                 math.prod(array[axis] for axis in axes), spec.vector.lanes if spec.vector and axes == every_axis else 1
             )
             levels.append(_level(self._memory(name, stated, place, _AMPLE_BYTES_PER_MAC * served), stated, axes))
-        shared = {fold(name): name for name in self.spec.shared_memories}
         for written in spec.uses:
-            if fold(written) not in shared:
-                message = f"'{written}' is not under shared_memories. {nearest(written, shared.values())}"
+            if (name := self.shared_names.meant_by(written)) not in self.spec.shared_memories:
+                message = f"'{written}' is not under shared_memories. {nearest(written, self.spec.shared_memories)}"
                 raise self.document.error((*where, "uses"), message)
-            name = shared[fold(written)]
             levels.append(_level(self.memories[name], self.spec.shared_memories[name], every_axis))
         if len({fold(level.name) for level in levels}) < len(levels):
             raise self.document.error(where, "two of this core's memories have the same name. Rename one.")
@@ -243,35 +245,43 @@ class _NativeChip:
                 raise self.document.error((*where, "uses"), message)
         return tuple(levels)
 
-    def _members(self, written: str, where: Where) -> list[str]:
-        if fold(written) not in self.groups:
-            raise self.document.error(
-                where, f"'{written}' is no core or shared memory. {nearest(written, self.groups)}"
-            )
-        return self.groups[fold(written)]
+    def _sides(self, between: list[str], names: Spellings, where: Where) -> list[list[str]]:
+        """The cores or memories that each name at a link or a bus stands for."""
+        sides, seen = [], set[str]()
+        for written in between:
+            with self.document.blaming(*where):
+                name = names.meant_by(written)
+            if name not in self.groups:
+                message = f"'{written}' is no core or shared memory. {nearest(written, self.groups)}"
+                raise self.document.error(where, message)
+            if not seen.isdisjoint(self.groups[name]):
+                raise self.document.error(where, f"'{written}' is here twice. Name each core or memory once.")
+            sides.append(self.groups[name])
+            seen.update(sides[-1])
+        if len(seen) < 2:
+            raise self.document.error(where, "name at least two cores or memories.")
+        return sides
 
     def _connections(self) -> list[Connection]:
         if not self.spec.links and not self.spec.buses:
             rate = max(self.offchip.read_bytes_per_cycle, self.offchip.write_bytes_per_cycle)
             return [Connection(tuple(self.reached), True, rate)]
-        connections = []
-        for key, entries in (("links", self.spec.links), ("buses", self.spec.buses)):
-            for index, entry in enumerate(entries):
-                where = (key, index, "between")
-                sides = [self._members(name, where) for name in entry.between]
-                ends = tuple(name for side in sides for name in side)
-                if len(set(ends)) < max(len(ends), 2):
-                    raise self.document.error(where, "name at least two cores or memories, each once.")
-                rate = entry.bandwidth.bytes_per_cycle(self.spec.clock)
-                whole = Connection(ends, key == "buses", rate, self._energy(entry.energy, (key, index)))
-                if whole.is_bus:
-                    connections.append(whole)
-                elif len(sides) == 2:
-                    if len(connections) + len(sides[0]) * len(sides[1]) > MAX_CHANNELS:
-                        raise self.document.error(where, f"the links are over the limit of {MAX_CHANNELS:,} channels.")
-                    connections += [replace(whole, ends=(one, other)) for one in sides[0] for other in sides[1]]
-                else:
-                    raise self.document.error(where, f"a link has 2 ends, not {len(sides)}. List it under `buses`.")
+        names, connections = Spellings(self.groups), list[Connection]()
+        for index, link in enumerate(self.spec.links):
+            where = ("links", index, "between")
+            sides = self._sides(link.between, names, where)
+            if len(sides) != 2:
+                raise self.document.error(where, f"a link has 2 ends, not {len(sides)}. List it under `buses`.")
+            if 2 * (len(connections) + len(sides[0]) * len(sides[1])) > MAX_CHANNELS:
+                raise self.document.error(
+                    where, f"the links are over the limit of {MAX_CHANNELS:,} channels. Use a bus."
+                )
+            rate, energy = link.bandwidth.bytes_per_cycle(self.spec.clock), self._energy(link.energy, ("links", index))
+            connections += [Connection(ends, False, rate, energy) for ends in itertools.product(*sides)]
+        for index, bus in enumerate(self.spec.buses):
+            members = tuple(itertools.chain(*self._sides(bus.between, names, ("buses", index, "between"))))
+            rate, energy = bus.bandwidth.bytes_per_cycle(self.spec.clock), self._energy(bus.energy, ("buses", index))
+            connections.append(Connection(members, True, rate, energy))
         return connections
 
 

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tilegrad import files
-from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, LOOPS, MAX_AXES, MAX_CHANNELS, MAX_CORES, MAX_LEVELS, WORK
+from tilegrad.accelerator.assembly import (
+    DEFAULT_CLOCK_HZ,
+    LOOPS,
+    MAX_AXES,
+    MAX_CHANNELS,
+    MAX_CORES,
+    MAX_LEVELS,
+    MAX_UNITS,
+    WORK,
+    parse_axes,
+)
 from tilegrad.accelerator.records import KERNEL_KINDS
-from tilegrad.files import Count, Listed, Positive, Schema, Text, Versioned, checked, choice
+from tilegrad.files import Count, Keyed, Listed, Positive, Schema, Text, Versioned, checked, choice
 from tilegrad.ops import Family
+
+MAX_NAME_CHARACTERS = 100
 
 OPERANDS = ("inputs", "weights", "outputs")  # in the order of the slots
 DATA_TYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int64", "int32", "int16", "int8")
 
 
-def _axes(value: Any) -> Any:
-    return re.split(r"\s*[xX\u00d7]\s*", value.strip()) if isinstance(value, str) else value
+def _name(name: str) -> str:
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS:
+        raise ValueError(f"a name has from 1 to {MAX_NAME_CHARACTERS} characters, not {len(name):,}. Rename it.")
+    for mark in ("->", "#", ":"):
+        if mark in name:
+            raise ValueError(f"'{mark}' is kept for the names of channels. Leave it out of '{name}'.")
+    return name
 
 
 def _unrolling(value: Any) -> Any:
@@ -39,8 +55,8 @@ Share: TypeAlias = Annotated[Positive, Field(ge=1e-6, le=1)]
 Speed: TypeAlias = Annotated[Positive, Field(ge=1e-6)]
 DataType: TypeAlias = Annotated[str, choice(DATA_TYPES)]
 Elements: TypeAlias = Annotated[files.NonNegative, Field(le=1e6)]
-Name: TypeAlias = Annotated[Text, Field(min_length=1, max_length=100)]
-Unrolling: TypeAlias = Annotated[dict[Annotated[str, choice(LOOPS)], Count | None], BeforeValidator(_unrolling)]
+Name: TypeAlias = Annotated[Text, AfterValidator(_name)]
+Unrolling: TypeAlias = Annotated[Keyed[Annotated[str, choice(LOOPS)], Count | None], BeforeValidator(_unrolling)]
 
 
 class StorageSpec(Schema):
@@ -68,7 +84,7 @@ class LevelSpec(SharedSpec):
 
 
 class ArraySpec(Schema):
-    size: Annotated[Listed[Count], Field(min_length=1, max_length=MAX_AXES), BeforeValidator(_axes)]
+    size: Annotated[Listed[Count], Field(min_length=1, max_length=MAX_AXES), BeforeValidator(parse_axes)]
     dataflow: Annotated[Listed[Unrolling], BeforeValidator(_free)] = Field(default_factory=list)
     systolic: Listed[Count] = Field(default_factory=list)
     energy: Energy | None = None
@@ -81,7 +97,7 @@ class ArraySpec(Schema):
         if not isinstance(data, Mapping):
             return data
         folded = {files.fold(key): value for key, value in data.items()}
-        size = _axes(folded.get("size"))
+        size = parse_axes(folded.get("size"))
         every = list(range(1, len(size) + 1)) if isinstance(size, list | tuple) else [1]
         words = {"true": every, "yes": every, "false": [], "no": []}
         return {k: words.get(files.fold(v), v) if files.fold(k) == "systolic" else v for k, v in data.items()}
@@ -93,24 +109,24 @@ class VectorSpec(Schema):
 
 
 class ThreadBlocksSpec(Schema):
-    half_rate_tile: dict[DataType, Elements] = Field(default_factory=dict)
-    prologue: dict[DataType, Elements] = Field(default_factory=dict)
-    convolution_speed: dict[DataType, Speed] = Field(default_factory=dict)
-    winograd_speed: dict[DataType, Speed] = Field(default_factory=dict)
-    bandwidth_share: dict[Annotated[str, choice(KERNEL_KINDS)], Share] = Field(default_factory=dict)
+    half_rate_tile: Keyed[DataType, Elements] = Field(default_factory=dict)
+    prologue: Keyed[DataType, Elements] = Field(default_factory=dict)
+    convolution_speed: Keyed[DataType, Speed] = Field(default_factory=dict)
+    winograd_speed: Keyed[DataType, Speed] = Field(default_factory=dict)
+    bandwidth_share: Keyed[Annotated[str, choice(KERNEL_KINDS)], Share] = Field(default_factory=dict)
 
 
 class CoreSpec(Schema):
     array: ArraySpec | None = None
     vector: VectorSpec | None = None
     takes: Annotated[Listed[Annotated[Family, choice([*WORK])]], Field(min_length=1)] | None = None
-    rates: dict[DataType, Positive] = Field(default_factory=dict)
-    efficiency: dict[DataType, Share] = Field(default_factory=dict)
+    rates: Keyed[DataType, Positive] = Field(default_factory=dict)
+    efficiency: Keyed[DataType, Share] = Field(default_factory=dict)
     launch: Annotated[float, checked(files.parse_duration)] = 0.0
     thread_blocks: ThreadBlocksSpec | None = None
     copies: Annotated[Count, Field(le=MAX_CORES)] | None = None
-    count: Annotated[Count, Field(le=2**20)] = 1
-    memories: Annotated[dict[Name, LevelSpec], Field(max_length=MAX_LEVELS)] = Field(default_factory=dict)
+    count: Annotated[Count, Field(le=MAX_UNITS)] = 1
+    memories: Annotated[Keyed[Name, LevelSpec], Field(max_length=MAX_LEVELS)] = Field(default_factory=dict)
     uses: Annotated[Listed[Name], Field(max_length=MAX_LEVELS)] = Field(default_factory=list)
 
 
@@ -126,7 +142,7 @@ class ChipSpec(Versioned):
     clock: Annotated[float, checked(files.parse_frequency)] = DEFAULT_CLOCK_HZ
     static_power: Annotated[float, checked(files.parse_power)] = 0.0
     offchip: OffchipSpec
-    shared_memories: Annotated[dict[Name, SharedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
-    cores: Annotated[dict[Name, CoreSpec], Field(min_length=1, max_length=MAX_CORES)]
+    shared_memories: Annotated[Keyed[Name, SharedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
+    cores: Annotated[Keyed[Name, CoreSpec], Field(min_length=1, max_length=MAX_CORES)]
     links: Annotated[Listed[ConnectionSpec], Field(max_length=MAX_CHANNELS)] = Field(default_factory=list)
     buses: Annotated[Listed[ConnectionSpec], Field(max_length=MAX_CORES)] = Field(default_factory=list)

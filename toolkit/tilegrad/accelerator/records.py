@@ -20,6 +20,8 @@ class Slot(IntEnum):
 
 
 class Flow(StrEnum):
+    """Traffic at a memory level. Above is towards off-chip memory; the values are Stream's and ZigZag's."""
+
     FROM_ABOVE = "fh"
     TO_BELOW = "tl"
     FROM_BELOW = "fl"
@@ -142,4 +144,5 @@ class Accelerator:
         return accelerator_html(self)
 
     def __repr__(self) -> str:
-        return f"<Accelerator {self.name}: {len(self.cores)} cores at {self.clock_hz / 1e9:g} GHz>"
+        cores = "1 core" if len(self.cores) == 1 else f"{len(self.cores)} cores"
+        return f"<Accelerator {self.name}: {cores} at {self.clock_hz / 1e9:g} GHz>"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tilegrad.accelerator.assembly import MAX_CHANNELS, MAX_CORES
+from tilegrad.accelerator.assembly import LOCAL, MAX_BUS_MEMBERS, MAX_CHANNELS, MAX_CORES, cut_off_cores
 from tilegrad.accelerator.records import Accelerator, Channel, Core
 from tilegrad.accelerator.topology import Topology
 from tilegrad.errors import TilegradError, listing
@@ -35,9 +35,9 @@ def with_core_count(chip: Accelerator, count: int) -> Accelerator:
         resized = _with_copies(resized, chip, originals[: count - start], private)
         if len(resized.channels) > MAX_CHANNELS:
             raise TilegradError(f"that is over the limit of {MAX_CHANNELS:,} channels.")
-    stranded = Topology(resized).stranded()
-    cut_off = [core.name for core in resized.cores if any(home in stranded for home in core.homes)]
-    if cut_off:
+        if sum(len(bus.senders) for bus in resized.channels if bus.senders == bus.receivers) > MAX_BUS_MEMBERS:
+            raise TilegradError(f"that is over the limit of {MAX_BUS_MEMBERS:,} members of buses.")
+    if cut_off := cut_off_cores(resized, Topology(resized).stranded()):
         raise TilegradError(
             f"{listing(cut_off)} would have no route to off-chip memory. Edit the file's links instead."
         )
@@ -46,7 +46,7 @@ def with_core_count(chip: Accelerator, count: int) -> Accelerator:
 
 def _ends(channel: Channel) -> list[str]:
     """The cores that a link or a local channel is named after."""
-    return channel.name.partition("#")[0].removesuffix(":local").split("->")
+    return channel.name.partition("#")[0].removesuffix(LOCAL).split("->")
 
 
 def _without(chip: Accelerator, names: list[str], private: Mapping[str, list[str]]) -> Accelerator:
@@ -80,7 +80,7 @@ def _with_copies(
     def renamed(memories: Iterable[str]) -> tuple[str, ...]:
         return tuple(homes.get(memory, memory) for memory in memories)
 
-    channels = []
+    channels, original_names = [], {channel.name for channel in original.channels}
     for channel in chip.channels:
         ends = _ends(channel)
         joining = renamed(memory for memory in channel.senders + channel.receivers if memory in homes)
@@ -89,7 +89,7 @@ def _with_copies(
             channels.append(replace(channel, senders=members, receivers=members))
             continue
         channels.append(channel)
-        if joining and channel in original.channels and not cores.keys().isdisjoint(ends):
+        if joining and channel.name in original_names and not cores.keys().isdisjoint(ends):
             name = "->".join(cores.get(end, end) for end in ends) + channel.name.removeprefix("->".join(ends))
             channels.append(
                 replace(channel, name=name, senders=renamed(channel.senders), receivers=renamed(channel.receivers))

@@ -13,8 +13,8 @@ from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, OFFCHIP, Connection,
 from tilegrad.accelerator.records import Accelerator, Core, Level, Memory, Slot
 from tilegrad.accelerator.stream_core import PICO, StreamCore
 from tilegrad.accelerator.stream_schema import ChipSpec
-from tilegrad.errors import listing, nearest
-from tilegrad.files import Document, Where, fold, read_yaml, validate
+from tilegrad.errors import TilegradError, listing, nearest
+from tilegrad.files import Document, Spellings, Where, fold, locate_reference, parse_count, read_yaml, validate
 from tilegrad.ops import Family
 
 
@@ -68,12 +68,32 @@ def _cover_families(cores: list[Core], notes: list[str]) -> tuple[Core, ...]:
     return tuple(cores)
 
 
+def _core_file(written: str, folder: Path) -> Path:
+    """A bare name is in `cores/` or beside the accelerator's file.
+
+    Stream reads a longer path from the top of its project, so the folders above the file are tried too.
+    """
+    is_bare = not re.search(r"[/\\]", written)
+    places = [folder / "cores", folder] if is_bare else [folder, *Path(os.path.abspath(folder)).parents]
+    for place in places:
+        for suffix in ("", ".yaml", ".yml"):
+            if os.path.isfile(path := locate_reference(written + suffix, place)):
+                return path
+    expected = locate_reference(written, places[0])
+    beside = [path.name for path in expected.parent.glob("*.y*ml")] if os.path.isdir(expected.parent) else []
+    advice = nearest(expected.name, beside) if beside else "Copy the core files along with this one."
+    raise TilegradError(
+        f"there is no file {written} in {places[0]} or {'beside this one' if is_bare else 'above it'}. {advice}"
+    )
+
+
 class _StreamChip:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.spec = validate(document, ChipSpec)
         self.notes: list[str] = []
-        self._read: dict[Path, StreamCore] = {}
+        self._paths: dict[str, Path] = {}
+        self._read: dict[str, StreamCore] = {}
         self.files = {number: self._file(number, self.spec.cores[number]) for number in sorted(self.spec.cores)}
         self._require(self.spec.offchip_core_id, ("offchip_core_id",))
         self.levels = {number: dict(file.levels) for number, file in self.files.items()}
@@ -120,21 +140,13 @@ class _StreamChip:
     def _file(self, number: int, entry: Any) -> StreamCore:
         if not isinstance(entry, str):
             return StreamCore(self.document.part(entry, "cores", number), self.notes)
-        path = self._find(entry.strip().replace("\\", "/"), ("cores", number))
-        if path not in self._read:
-            self._read[path] = StreamCore(read_yaml(path), self.notes)
-        return self._read[path]
-
-    def _find(self, written: str, where: Where) -> Path:
-        folder = self.document.path.parent if self.document.path else Path()
-        places = [folder, Path()] if "/" in written else [folder / "cores", folder]
-        for place in places:
-            for suffix in ("", ".yaml", ".yml"):
-                if os.path.isfile(place / (written + suffix)):
-                    return place / (written + suffix)
-        beside = [path.name for path in (places[0] / written).parent.glob("*.y*ml")] if len(written) < 200 else []
-        advice = nearest(Path(written).name, beside) if beside else "Copy the core files along with this one."
-        raise self.document.error(where, f"{written} is not in {places[0]} or {places[1]}. {advice}")
+        if entry not in self._paths:
+            with self.document.blaming("cores", number):
+                self._paths[entry] = _core_file(entry, self.document.folder)
+        real = os.path.realpath(self._paths[entry])  # a file is read once, however its path is spelled
+        if real not in self._read:
+            self._read[real] = StreamCore(read_yaml(self._paths[entry]), self.notes)
+        return self._read[real]
 
     def _only_memory(self, number: int, name: str) -> Memory:
         file = self.files[number]
@@ -145,27 +157,30 @@ class _StreamChip:
     def _apply_sustained_rates(self) -> None:
         """`bandwidth` replaces the rate of one port, or caps all ports of a core's top memory."""
         for key, sustained in self.spec.bandwidth.items():
-            targets: dict[str, tuple[int, str, int | None]] = {}
-            for number, file in self.files.items():
-                targets[str(number)] = (number, file.top, None)
-                if key.startswith(f"{number}."):
-                    for name, memory in file.spec.memories.items():
-                        targets |= {
-                            fold(f"{number}.{name}.{p.name}"): (number, name, i) for i, p in enumerate(memory.ports)
-                        }
-            if fold(key) not in targets:
-                raise self.document.error(("bandwidth", key), f"there is no such core or port. {nearest(key, targets)}")
-            number, name, chosen = targets[fold(key)]
+            number, name, chosen = self._sustained_target(key)
             rate = min(sustained.ceiling, sustained.contiguous or sustained.ceiling) / 8
             ports = list(self.levels[number][name].ports)
-            for index, port in enumerate(ports):
-                if chosen in (None, index):
-                    ports[index] = replace(
-                        port, bytes_per_cycle=min(rate, port.bytes_per_cycle) if chosen is None else rate
-                    )
+            if chosen is None:
+                ports = [replace(port, bytes_per_cycle=min(rate, port.bytes_per_cycle)) for port in ports]
+            else:
+                ports[chosen] = replace(ports[chosen], bytes_per_cycle=rate)
             self.levels[number][name] = replace(self.levels[number][name], ports=tuple(ports))
             if sustained.burst is not None or sustained.strided is not None:
                 self.notes.append(f"Transfers through {key} run at the contiguous rate; short bursts cost no more.")
+
+    def _sustained_target(self, key: str) -> tuple[int, str, int | None]:
+        """The core, memory and port that `6` or `6.dram.rw_port_1` names. With no port, all are meant."""
+        with self.document.blaming("bandwidth", key):
+            number = parse_count(key.partition(".")[0], least=0)
+        self._require(number, ("bandwidth", key))
+        file = self.files[number]
+        targets: dict[str, tuple[int, str, int | None]] = {str(number): (number, file.top, None)}
+        for name, memory in file.spec.memories.items():
+            targets |= {f"{number}.{name}.{port.name}": (number, name, at) for at, port in enumerate(memory.ports)}
+        with self.document.blaming("bandwidth", key):
+            if (meant := Spellings(targets).meant_by(key)) not in targets:
+                raise TilegradError(f"there is no such port. {nearest(key, targets)}")
+        return targets[meant]
 
     def _owners(self) -> dict[int, int]:
         """For each core, the one that owns its top memory. Groups with a member in common are one group."""

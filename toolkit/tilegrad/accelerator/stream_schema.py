@@ -1,4 +1,4 @@
-"""The keys of Stream's and ZigZag's files. Sizes are bits, bandwidths bits a cycle and energies pJ."""
+"""The keys of Stream's and ZigZag's files. Bare numbers are bits, bits a cycle and pJ."""
 
 from __future__ import annotations
 
@@ -7,9 +7,23 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
-from tilegrad.accelerator.assembly import MAX_AXES, MAX_CHANNELS, MAX_CORES, MAX_LEVELS
+from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, MAX_AXES, MAX_CHANNELS, MAX_CORES, MAX_LEVELS, MAX_PORTS
 from tilegrad.accelerator.records import Flow
-from tilegrad.files import Count, Listed, NonNegative, Positive, Schema, Text, choice
+from tilegrad.files import (
+    Count,
+    Keyed,
+    Listed,
+    NonNegative,
+    Positive,
+    Schema,
+    Text,
+    Whole,
+    checked,
+    choice,
+    parse_bandwidth,
+    parse_size,
+)
+from tilegrad.files.quantities import MAX_SIZE_BYTES
 
 OPERANDS = ("I1", "I2", "O")  # in the order of the slots
 TYPE_BITS = {
@@ -42,7 +56,21 @@ def _core_type(value: Any) -> Any:
     return re.sub(r"^zigzag\.", "", str(value).strip().lower())
 
 
-Whole: TypeAlias = Annotated[int, Field(ge=0, le=2**40)]
+def _has_unit(value: Any) -> bool:
+    return isinstance(value, str) and "b" in value.lower()
+
+
+def _bits(value: Any) -> Any:
+    return 8 * parse_size(value) if _has_unit(value) else value
+
+
+def _bits_per_cycle(value: Any) -> Any:
+    return 8 * parse_bandwidth(value).bytes_per_cycle(DEFAULT_CLOCK_HZ) if _has_unit(value) else value
+
+
+Bits: TypeAlias = Annotated[Positive, Field(le=8 * MAX_SIZE_BYTES), checked(_bits)]
+BitsPerCycle: TypeAlias = Annotated[Positive, checked(_bits_per_cycle)]
+CoreIds: TypeAlias = Annotated[list[Whole], Field(min_length=2, max_length=MAX_CORES), BeforeValidator(_split_commas)]
 Axis: TypeAlias = Annotated[Text, BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)]
 Operand: TypeAlias = Annotated[str, choice(OPERANDS)]
 DataType: TypeAlias = Annotated[str, choice(TYPE_BITS)]
@@ -52,17 +80,17 @@ Unrolling: TypeAlias = Annotated[list[tuple[Axis, Count]], BeforeValidator(_pair
 class PortSpec(Schema):
     name: Text = ""
     type: Annotated[str, choice(["read", "write", "read_write"])]
-    bandwidth_min: Positive
-    bandwidth_max: Positive
+    bandwidth_min: BitsPerCycle
+    bandwidth_max: BitsPerCycle
     allocation: Annotated[list[tuple[Operand, Annotated[Flow, choice(Flow)]]], BeforeValidator(_pairs)]
 
 
 class MemorySpec(Schema):
-    size: Positive
+    size: Bits
     r_cost: NonNegative | None = None
     w_cost: NonNegative | None = None
     operands: Annotated[Listed[Operand], Field(min_length=1)]
-    ports: Annotated[list[PortSpec], Field(min_length=1, max_length=64)]
+    ports: Annotated[list[PortSpec], Field(min_length=1, max_length=MAX_PORTS)]
     served_dimensions: Listed[Axis]
     area: NonNegative = 0
     latency: NonNegative = 1
@@ -92,9 +120,9 @@ class PrecisionSpec(Schema):
 class CoreSpec(Schema):
     name: Text = ""
     type: Annotated[str, choice(["compute", "memory", "offchip"]), BeforeValidator(_core_type)] | None = None
-    memories: Annotated[dict[Text, MemorySpec], Field(min_length=1, max_length=MAX_LEVELS)]
+    memories: Annotated[Keyed[Text, MemorySpec], Field(min_length=1, max_length=MAX_LEVELS)]
     operational_array: ArraySpec
-    dataflows: dict[Axis, Unrolling] = Field(default_factory=dict)
+    dataflows: Keyed[Axis, Unrolling] = Field(default_factory=dict)
     operator_types: Annotated[Listed[Text], Field(min_length=1)] | None = None
     operand_precision: PrecisionSpec = PrecisionSpec()
     banks: Any = None
@@ -104,28 +132,26 @@ class CoreSpec(Schema):
 
 class ConnectionSpec(Schema):
     type: Annotated[str, choice(["link", "bus"])] = "link"
-    cores: Annotated[list[Whole], Field(min_length=2), BeforeValidator(_split_commas)]
-    bandwidth: Positive
+    cores: CoreIds
+    bandwidth: BitsPerCycle
     unit_energy_cost: NonNegative | None = None
 
 
 class SustainedSpec(Schema):
-    ceiling: Positive
-    contiguous: Positive | None = None
+    ceiling: BitsPerCycle
+    contiguous: BitsPerCycle | None = None
     strided: Any = None
     burst: Any = None
 
 
 class ChipSpec(Schema):
     name: Text = ""
-    cores: Annotated[dict[Whole, Any], Field(min_length=2, max_length=MAX_CORES)]
+    cores: Annotated[Keyed[Whole, Any], Field(min_length=2, max_length=MAX_CORES)]
     offchip_core_id: Whole
     unit_energy_cost: NonNegative = 0
     core_connectivity: Annotated[list[ConnectionSpec], Field(max_length=MAX_CHANNELS)]
-    core_memory_sharing: list[Annotated[list[Whole], Field(min_length=2), BeforeValidator(_split_commas)]] = Field(
-        default_factory=list
-    )
-    bandwidth: dict[Text, SustainedSpec] = Field(default_factory=dict)
+    core_memory_sharing: Annotated[list[CoreIds], Field(max_length=MAX_CORES)] = Field(default_factory=list)
+    bandwidth: Annotated[Keyed[Text, SustainedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
     core_coordinates: Any = None
     technology_node: Any = None
     memory_aliases: Any = None

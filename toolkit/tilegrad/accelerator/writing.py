@@ -8,22 +8,22 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
-from tilegrad.accelerator.assembly import READS, WRITES
+from tilegrad.accelerator.assembly import LOCAL, READS, WRITES
 from tilegrad.accelerator.figures import BLOCK_FIGURES
-from tilegrad.accelerator.loading import load_accelerator
-from tilegrad.accelerator.native_schema import OPERANDS
-from tilegrad.accelerator.records import Accelerator, Core, Flow, Level, Memory, Slot
+from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
+from tilegrad.accelerator.native_schema import OPERANDS, ChipSpec
+from tilegrad.accelerator.records import Accelerator, Core, Flow, Level, Memory
 from tilegrad.errors import TilegradError
 from tilegrad.files import write_yaml
 
 
-def save_accelerator(accelerator: Accelerator | str | os.PathLike[str], path: str | os.PathLike[str]) -> Path:
+def save_accelerator(accelerator: AcceleratorSource, path: str | os.PathLike[str]) -> Path:
     """Write YAML that loads as the same design. One that our format cannot express is refused.
 
     >>> import tempfile, tilegrad as tg
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     tg.load_accelerator(tg.save_accelerator("t4", f"{folder}/mine.yaml"))
-    <Accelerator t4: 1 cores at 1.59 GHz>
+    <Accelerator t4: 1 core at 1.59 GHz>
     """
     chip = load_accelerator(accelerator)
     data = _chip(chip)
@@ -40,10 +40,13 @@ def save_accelerator(accelerator: Accelerator | str | os.PathLike[str], path: st
 
 
 def _essence(chip: Accelerator) -> tuple[Any, ...]:
+    """All that decides a cost, in an order that does not depend on the file's."""
     memories = tuple(sorted(chip.memories, key=lambda memory: memory.name))
     channels = sorted((astuple(channel)[1:] for channel in chip.channels), key=lambda each: each[:2])
     cores = tuple(replace(core, datapath=replace(core.datapath, operand_precision=None)) for core in chip.cores)
-    return *astuple(replace(chip, notes=(), memories=memories, channels=(), cores=cores)), *channels
+    return *astuple(
+        replace(chip, name="", description="", notes=(), memories=memories, channels=(), cores=cores)
+    ), *channels
 
 
 def _is_close(one: Any, other: Any) -> bool:
@@ -74,7 +77,7 @@ def _chip(chip: Accelerator) -> dict[str, Any]:
     shared |= {memory.name: _memory(memory, "B/cycle", 1) for memory in chip.memories if memory.name not in at_home}
     links, buses = _connections(chip, set(shared))
     return _stated(
-        format_version=1,
+        format_version=ChipSpec.NEWEST,
         name=chip.name,
         description=chip.description or None,
         clock=_amount(chip.clock_hz, "MHz", 1e-6),
@@ -105,7 +108,7 @@ def _level(level: Level) -> dict[str, Any]:
     energies = level.read_j_per_byte, level.write_j_per_byte
     memory = Memory(level.name, int(level.size_bytes), rate(READS), rate(WRITES), len(level.ports) == 1, *energies)
     granule = _amount(max((port.granule_bytes for port in level.ports), default=0), "B")
-    return _memory(memory, "B/cycle", 1) | _stated(holds=[OPERANDS[Slot(s)] for s in level.slots], granule=granule)
+    return _memory(memory, "B/cycle", 1) | _stated(holds=[OPERANDS[slot] for slot in level.slots], granule=granule)
 
 
 def _core(core: Core, clock_hz: float) -> dict[str, Any]:
@@ -139,7 +142,7 @@ def _core(core: Core, clock_hz: float) -> dict[str, Any]:
 def _connections(chip: Accelerator, shared: set[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     owners = {home: core.name for core in chip.cores for home in core.homes if home not in shared}
     links, buses = [], []
-    channels = iter(channel for channel in chip.channels if not channel.name.endswith(":local"))
+    channels = iter(channel for channel in chip.channels if not channel.name.endswith(LOCAL))
     for channel in channels:
         ends = dict.fromkeys(owners.get(memory, memory) for memory in channel.senders + channel.receivers)
         rate, energy = _amount(channel.bytes_per_cycle, "B/cycle"), _amount(channel.j_per_byte, "pJ/B", 1e12)

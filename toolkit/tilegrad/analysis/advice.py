@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from tilegrad.accelerator.edit import fields, with_changes
+from tilegrad.accelerator.edit import accelerator_fields, with_changes
 from tilegrad.accelerator.records import Accelerator
 from tilegrad.analysis.search import Search
 from tilegrad.errors import TilegradError
@@ -35,7 +35,7 @@ def doubling_trials(tiling: Tiling) -> pd.DataFrame:
 
 def _doublings(chip: Accelerator) -> dict[str, dict[str, str | int]]:
     """Of changes that gain the same, the first here is advised."""
-    known = fields(chip)
+    known = accelerator_fields(chip)
     names = {
         "the off-chip bandwidth": [f"{chip.offchip.name}.bandwidth"],
         "the bandwidth of the links": [f"{channel.name}.bandwidth" for channel in chip.channels],

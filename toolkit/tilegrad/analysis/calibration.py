@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tilegrad.accelerator import Accelerator, load_accelerator
+from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.accelerator.figures import figures_of, with_figures
 from tilegrad.accelerator.writing import save_accelerator
 from tilegrad.analysis.kernel_times import KernelTimes, analyze_kernel, main_core
-from tilegrad.analysis.pipeline import AcceleratorSource
 from tilegrad.analysis.timings import Timing, TimingSource, read_timings
 from tilegrad.cost.loops import Floats
 from tilegrad.errors import TilegradError, listing, nearest
@@ -86,7 +85,7 @@ def calibrate(
     >>> table = pd.DataFrame({"m": sizes, "n": sizes, "k": sizes, "dtype": "fp32", "latency_ms": times_ms})
     >>> fit = tg.calibrate("v100", table)
     >>> fit.accelerator, fit.mean_error < 0.1
-    (<Accelerator v100: 1 cores at 1.53 GHz>, True)
+    (<Accelerator v100: 1 core at 1.53 GHz>, True)
     """
     chip = load_accelerator(accelerator)
     least_s = 0.0 if shortest is None else parse_duration(shortest)

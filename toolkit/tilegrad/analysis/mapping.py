@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
 
+from tilegrad.accelerator import Accelerator
 from tilegrad.errors import TilegradError
 from tilegrad.files import (
     Count,
@@ -18,10 +19,13 @@ from tilegrad.files import (
     NonNegative,
     Positive,
     Schema,
+    Spellings,
     Text,
     Versioned,
+    Where,
     checked,
     fold,
+    parse_count,
     read_yaml,
     validate,
     write_yaml,
@@ -29,22 +33,13 @@ from tilegrad.files import (
 from tilegrad.graph import Graph, Phase
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning
 from tilegrad.tiler.pins import DEFAULT, Counts, axis_names
-from tilegrad.training import with_recomputation
+from tilegrad.training import unroll_micro_batches, with_recomputation
 
 MappingSource: TypeAlias = Mapping[str, Any] | list[Any] | str | os.PathLike[str]
 
 
 def _count(value: Any) -> int | None:
-    text = str(value).strip().lower()
-    if text in ("*", "all"):
-        return None
-    try:
-        number = float(text)
-    except ValueError:
-        number = 0
-    if not 1 <= number <= 2**40 or number % 1:
-        raise TilegradError(f"should be a whole number above 0, '*' or 'all'; found {str(value)[:40]!r}.")
-    return int(number)
+    return None if fold(value) in ("*", "all") else parse_count(value)
 
 
 def _counts(value: Any) -> Counts:
@@ -52,7 +47,7 @@ def _counts(value: Any) -> Counts:
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
-        pairs = [str(entry).partition(",")[::2] for entry in (value if isinstance(value, list) else [value])]
+        pairs = [str(entry).partition(",")[::2] for entry in (value if isinstance(value, list | tuple) else [value])]
     counts = tuple((str(loop).strip().upper(), _count(count)) for loop, count in pairs)
     if len(dict(counts)) < len(counts):
         raise TilegradError("names a loop twice. Keep one.")
@@ -60,8 +55,10 @@ def _counts(value: Any) -> Counts:
 
 
 def _core(value: Any) -> str | int:
-    text = str(value).strip()
-    return int(text) if text.isdecimal() else text
+    """A core's name or number."""
+    if isinstance(value, str) and not value.strip().isdecimal():
+        return value.strip()
+    return parse_count(value, least=0)
 
 
 _Counts: TypeAlias = Annotated[Any, checked(_counts)]
@@ -98,7 +95,16 @@ class _StreamEntry(Schema):
     intra_core_tiling: _Counts = ()
 
 
-def with_mapping(strategy: Strategy, source: MappingSource) -> Strategy:
+@dataclass(frozen=True)
+class CheckedMapping:
+    """A mapping in any of its forms, not yet compared with a step."""
+
+    document: Document
+    content: _Mapping
+    places: Mapping[str, Where]  # of each entry of `content.nodes` in the document
+
+
+def read_mapping(source: MappingSource) -> CheckedMapping:
     if isinstance(source, str | os.PathLike):
         document = read_yaml(source)
     elif isinstance(source, Mapping | list):
@@ -106,48 +112,72 @@ def with_mapping(strategy: Strategy, source: MappingSource) -> Strategy:
     else:
         raise TilegradError(f"mapping= takes a dict or the path of a YAML file, not a {type(source).__name__}.")
     if isinstance(document.data, list):
-        return replace(strategy, pins=_stream_pins(document), lenient=True)
-    if isinstance(document.data, Mapping) and _Mapping.model_fields.keys().isdisjoint(map(fold, document.data)):
-        pins = {str(key).strip(): validate(document.part(each, key), _Pin) for key, each in document.data.items()}
-        return replace(strategy, pins=_pins(pins))
-    mapping = validate(document, _Mapping)
-    if mapping.tuning:
-        strategy = replace(strategy, tuning=Tuning(**mapping.tuning.model_dump()), tuning_is_given=True)
-    groups, recompute = tuple(map(tuple, mapping.groups)), tuple(mapping.recompute)
-    return replace(strategy, pins=_pins(mapping.nodes), groups=groups, recompute=recompute)
+        return _read_stream_mapping(document)
+    if any(fold(key) in ("nodes", "groups", "recompute", "tuning") for key in document.data):
+        content = validate(document, _Mapping)
+        return CheckedMapping(document, content, {key: ("nodes", key) for key in content.nodes})
+    # With only entries for nodes, the key `nodes` may be left out.
+    version = {key: value for key, value in document.data.items() if fold(key) == "format_version"}
+    content = validate(document.part(version), _Mapping)
+    entries = ((key, data) for key, data in document.data.items() if key not in version)
+    nodes = {str(key): validate(document.part(data, key), _Pin) for key, data in entries}
+    return CheckedMapping(document, content.model_copy(update={"nodes": nodes}), {key: (key,) for key in nodes})
 
 
-def with_mapped_recomputation(step: Graph, strategy: Strategy) -> Graph:
-    """The step with the recomputation that a mapping lists, less what it has already."""
-    missing = strategy.recompute and set(strategy.recompute).difference(_recomputed_tensors(step))
-    return with_recomputation(step, missing) if missing else step
+def _read_stream_mapping(document: Document) -> CheckedMapping:
+    nodes: dict[str, _Pin] = {}
+    places: dict[str, Where] = {}
+    for position, data in enumerate(document.data):
+        entry = validate(document.part(data, position), _StreamEntry)
+        if entry.name in nodes:
+            raise document.error((position, "name"), f"'{entry.name}' has an entry already. Keep one.")
+        places[entry.name] = (position,)
+        nodes[entry.name] = _Pin.model_construct(
+            cores=entry.core_allocation, split=entry.inter_core_tiling, sub_tiles=entry.intra_core_tiling
+        )
+    return CheckedMapping(document, _Mapping(nodes=nodes), places)
+
+
+def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: MappingSource) -> tuple[Graph, Strategy]:
+    """The step with the recomputation that a mapping lists, and the strategy with the rest of the mapping.
+
+    Names get the spelling that they have in the step and the chip. The tiler refuses those that are in neither.
+    """
+    mapping = read_mapping(source)
+    document, content = mapping.document, mapping.content
+    with document.blaming("recompute"):
+        recompute = tuple(map(Spellings(step.tensors).meant_by, content.recompute))
+        if missing := set(recompute).difference(_recomputed_tensors(step)):
+            step = with_recomputation(step, missing)
+    nodes = unroll_micro_batches(step).nodes
+    names = Spellings(name for node in nodes for name in (node.name, node.source, node.op_type))
+    groups = []
+    for position, group in enumerate(content.groups):
+        with document.blaming("groups", position):
+            groups.append(tuple(map(names.meant_by, group)))
+    if content.tuning:
+        strategy = replace(strategy, tuning=Tuning(**content.tuning.model_dump()), tuning_is_given=True)
+    pins, is_streams = _pins(mapping, names, chip), isinstance(document.data, list)
+    return step, replace(strategy, pins=pins, groups=tuple(groups), recompute=recompute, lenient=is_streams)
+
+
+def _pins(mapping: CheckedMapping, names: Spellings, chip: Accelerator) -> dict[str, Pin]:
+    core_names = Spellings(core.name for core in chip.cores)
+    pins: dict[str, Pin] = {}
+    for written, entry in mapping.content.nodes.items():
+        with mapping.document.blaming(*mapping.places[written]):
+            name = DEFAULT if fold(written) == DEFAULT else names.meant_by(written)
+            if name in pins:
+                raise TilegradError(f"'{name}' has an entry already, in another spelling. Keep one.")
+            cores = tuple(core if isinstance(core, int) else core_names.meant_by(core) for core in entry.cores or ())
+            pins[name] = Pin(cores or None, entry.split, entry.sub_tiles)
+    return pins
 
 
 def _recomputed_tensors(step: Graph) -> list[str]:
     read = {name for node in step.nodes for name in node.inputs}
     forward = (name for node in step.nodes if node.phase is Phase.FORWARD for name in node.outputs)
     return [name for name in forward if f"{name}:again" in read]
-
-
-def _pins(entries: Mapping[str, _Pin]) -> dict[str, Pin]:
-    return {
-        DEFAULT if fold(key) == DEFAULT else key: Pin(
-            tuple(each.cores) if each.cores else None, each.split, each.sub_tiles
-        )
-        for key, each in entries.items()
-    }
-
-
-def _stream_pins(document: Document) -> dict[str, Pin]:
-    entries: dict[str, _Pin] = {}
-    for position, data in enumerate(document.data):
-        entry = validate(document.part(data, position), _StreamEntry)
-        if entry.name in entries:
-            raise document.error((position, "name"), f"'{entry.name}' has an entry already. Keep one.")
-        entries[entry.name] = _Pin.model_construct(
-            cores=entry.core_allocation, split=entry.inter_core_tiling, sub_tiles=entry.intra_core_tiling
-        )
-    return _pins(entries)
 
 
 def exported(tiling: Tiling, step: Graph) -> dict[str, Any]:
@@ -181,6 +211,18 @@ def save_mapping(mapping: Mapping[str, Any], path: str | os.PathLike[str]) -> Pa
     """
     if not isinstance(mapping, Mapping):
         raise TilegradError(f"save_mapping takes a dict such as result.mapping, not a {type(mapping).__name__}.")
-    with_mapping(Strategy(), mapping)
-    flat = _Mapping.model_fields.keys().isdisjoint(map(fold, mapping))
-    return write_yaml({"format_version": _Mapping.NEWEST, **({"nodes": mapping} if flat else mapping)}, path)
+    content = read_mapping(mapping).content
+    tuning = content.tuning.model_dump(exclude_unset=True) if content.tuning else None
+    nodes = {name: _written(entry) for name, entry in content.nodes.items()}
+    data = {"tuning": tuning, "nodes": nodes, "groups": content.groups or None, "recompute": content.recompute or None}
+    stated = {key: value for key, value in data.items() if value is not None}
+    return write_yaml({"format_version": _Mapping.NEWEST, **stated}, path)
+
+
+def _written(entry: _Pin) -> dict[str, Any]:
+    data: dict[str, Any] = {"cores": entry.cores} if entry.cores else {}
+    if entry.split is not None:
+        data["split"] = {loop: count or "*" for loop, count in entry.split}
+    if entry.sub_tiles:
+        data["sub_tiles"] = {loop: count or "all" for loop, count in entry.sub_tiles}
+    return data

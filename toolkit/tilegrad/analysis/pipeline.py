@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import gc
 import inspect
-import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import TypeAlias
 
-from tilegrad.accelerator import Accelerator, load_accelerator
+from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.analysis.budget import Planned, within_budget
-from tilegrad.analysis.mapping import MappingSource, with_mapped_recomputation, with_mapping
+from tilegrad.analysis.mapping import MappingSource, with_mapping
 from tilegrad.analysis.options import size_bytes, updates_early
 from tilegrad.analysis.result import Result
 from tilegrad.analysis.search import OBJECTIVES, Search
@@ -26,8 +24,6 @@ from tilegrad.graph import Graph
 from tilegrad.scheduler import Schedule, schedule_tiles
 from tilegrad.tiler import Strategy, Tiling, tile_graph
 from tilegrad.training import unroll_micro_batches
-
-AcceleratorSource: TypeAlias = Accelerator | str | os.PathLike[str]
 
 
 def analyze(
@@ -63,8 +59,7 @@ def analyze(
     budget = None if memory_budget is None else size_bytes("memory_budget", memory_budget)
     with _collector_paused():
         graph, accelerator = load_workload(step), load_accelerator(chip)
-        strategy = _strategy(graph, fusion, mapping, updates)
-        graph = with_mapped_recomputation(graph, strategy)
+        graph, strategy = _with_strategy(graph, accelerator, fusion, mapping, updates)
 
         def plan(graph: Graph) -> Search:
             search = Search(unroll_micro_batches(graph), accelerator, strategy, objective)
@@ -86,10 +81,9 @@ def tile(
     >>> tg.tile(tg.load_workload("mlp"), tg.load_accelerator("edge_npu")).tiles.columns[:3].tolist()
     ['task', 'node', 'fused']
     """
-    graph = load_workload(step)
-    strategy = _strategy(graph, fusion, mapping, "auto")
-    graph = with_mapped_recomputation(graph, strategy)
-    return tile_graph(unroll_micro_batches(graph), load_accelerator(chip), strategy)
+    graph, accelerator = load_workload(step), load_accelerator(chip)
+    graph, strategy = _with_strategy(graph, accelerator, fusion, mapping, "auto")
+    return tile_graph(unroll_micro_batches(graph), accelerator, strategy)
 
 
 def schedule(tiles: Tiling, chip: AcceleratorSource | None = None) -> Result:
@@ -117,10 +111,12 @@ def require_analyze_options(caller: str, names: Iterable[str], withheld: tuple[s
             raise TilegradError(f"{caller} has no option {name!r}. {nearest(name, known)}")
 
 
-def _strategy(step: Graph, fusion: str, mapping: MappingSource | None, updates: str) -> Strategy:
+def _with_strategy(
+    step: Graph, chip: Accelerator, fusion: str, mapping: MappingSource | None, updates: str
+) -> tuple[Graph, Strategy]:
     require_choice("fusion", fusion, ("auto", "off"))
     strategy = Strategy(fusion, updates_early(step, updates))
-    return strategy if mapping is None else with_mapping(strategy, mapping)
+    return (step, strategy) if mapping is None else with_mapping(step, chip, strategy, mapping)
 
 
 @contextmanager

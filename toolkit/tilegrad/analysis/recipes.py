@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -17,14 +15,18 @@ from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.files import (
     Count,
     Document,
+    Integer,
     Listed,
     NonNegative,
     Positive,
     Schema,
+    Spellings,
     Text,
     Versioned,
+    Whole,
     choice,
     fold,
+    locate_reference,
     read_yaml,
     validate,
 )
@@ -35,7 +37,7 @@ from tilegrad.parser.dimensions import UnboundDimensionsError
 from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training
 from tilegrad.training.precision import PRECISIONS, with_precision
 
-RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
+RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
 
 _OPTIMIZERS: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "none": None}
 _LOSSES = ("cross_entropy", "mse", "l1", "bce_with_logits", "model", "none")
@@ -49,14 +51,14 @@ def _short_for(key: str) -> BeforeValidator:
 
 class _OptimizerSpec(Schema):
     kind: Annotated[str, choice(_OPTIMIZERS)]
-    lr: NonNegative | None = None
+    lr: Positive | None = None
     betas: tuple[NonNegative, NonNegative] | None = None
-    eps: NonNegative | None = None
+    eps: Positive | None = None
     weight_decay: NonNegative | None = None
     momentum: NonNegative | None = None
     dampening: NonNegative | None = None
     nesterov: bool | None = None
-    arithmetic: Text | None = None
+    arithmetic: Annotated[str, choice(["pytorch", "onnxruntime"])] | None = None
 
 
 class _LoraSpec(Schema):
@@ -70,7 +72,7 @@ class _Recipe(Versioned):
     model: Text
     config: dict[Any, Any] | None = None
     dims: dict[Text, Count] = Field(default_factory=dict)
-    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
+    seed: Annotated[Whole, Field(le=2**32 - 1)] = 0
     eager: bool = False
     lora: Annotated[_LoraSpec, _short_for("rank")] | None = None
     loss: Annotated[str, choice(_LOSSES)] = "cross_entropy"
@@ -79,8 +81,8 @@ class _Recipe(Versioned):
     frozen: Listed[Text] | None = None
     clip_norm: Positive | None = None
     accumulate: Count | None = None
-    class_axis: Annotated[int, Field(strict=True)] | None = None
-    ignore_index: Annotated[int, Field(strict=True)] | None = None
+    class_axis: Integer | None = None
+    ignore_index: Integer | None = None
     output: Text | None = None
     precision: Annotated[str, choice(PRECISIONS)] | None = None
 
@@ -99,17 +101,33 @@ def load_recipe(
     return with_precision(graph, recipe.precision) if recipe.precision else graph
 
 
+def with_overrides(own: Mapping[str, int], overrides: Mapping[str, int]) -> dict[str, int]:
+    """Dimensions, each replaced by the override of that name in any spelling.
+
+    >>> with_overrides({"batch": 1, "seq": 8}, {"Batch": 4})
+    {'batch': 4, 'seq': 8}
+    """
+    spellings = Spellings(own)
+    respelled = {spellings.meant_by(symbol): size for symbol, size in overrides.items()}
+    if len(respelled) < len(overrides):
+        raise TilegradError(f"dims gives one of {listing(map(str, overrides))} twice, in two spellings. Keep one.")
+    return {**own, **respelled}
+
+
 def _graph(document: Document, recipe: _Recipe, dims: Mapping[str, int] | None, simplify: bool) -> Graph:
     if recipe.loss == "none" and (unused := [key for key in _TRAINING_KEYS if _asks_for(recipe, key)]):
         raise document.error((unused[0],), "with `loss: none` nothing is trained. Remove this key, or give a loss.")
     optimizer = _optimizer(document, recipe.optimizer)
     graph = _forward(document, recipe, dims or {})
     if recipe.lora:
-        with _blaming(document, "lora"):
+        with document.blaming("lora"):
             graph = add_lora(graph, **recipe.lora.model_dump(exclude_none=True), seed=recipe.seed)
     if recipe.loss == "none":
         return cleanup.simplify(graph) if simplify else graph
     options = recipe.model_dump(include=set(_TRAINING_KEYS) - {"optimizer"}, exclude_none=True)
+    if recipe.output:
+        with document.blaming("output"):
+            options["output"] = Spellings(graph.outputs).meant_by(recipe.output)
     try:
         return make_training(
             graph, None if recipe.loss == "model" else recipe.loss, optimizer, **options, simplify=simplify
@@ -132,16 +150,6 @@ def _asks_for(recipe: _Recipe, key: str) -> bool:
     return getattr(recipe, key) not in (None, _OptimizerSpec(kind="none"))
 
 
-@contextmanager
-def _blaming(document: Document, *where: str) -> Iterator[None]:
-    try:
-        yield
-    except UnboundDimensionsError as error:  # the command line and the widget ask for these by name
-        raise UnboundDimensionsError(str(document.error(("dims",), str(error))), error.names) from None
-    except TilegradError as error:
-        raise document.error(where, str(error)) from None
-
-
 def _optimizer(document: Document, spec: _OptimizerSpec | None) -> Any:
     if spec is None:
         return AdamW()
@@ -151,39 +159,45 @@ def _optimizer(document: Document, spec: _OptimizerSpec | None) -> Any:
         if key not in accepted:
             remedy = f"It takes {listing(accepted)}." if accepted else "Remove it."
             raise document.error(("optimizer", key), f"`kind: {spec.kind}` has no such setting. {remedy}")
-    with _blaming(document, "optimizer"):
+    with document.blaming("optimizer"):
         return kind(**settings) if kind else None
 
 
 def _forward(document: Document, recipe: _Recipe, dims: Mapping[str, int]) -> Graph:
-    name, family = document.path.stem if document.path else None, fold(recipe.model)
+    name, family = document.path.stem if document.path else None, Spellings(MODELS).meant_by(recipe.model)
     if family not in MODELS:
-        return _export(document, recipe, dims, name)
+        return _exported_model(document, recipe, dims, name)
     config = validate(document.part(recipe.config or {}, "config"), MODELS[family])
-    own = {fold(symbol): size for symbol, size in recipe.dims.items()}
-    if len(own) < len(recipe.dims):
-        raise document.error(("dims",), "a dimension is given twice, in two spellings. Keep one.")
-    for symbol in own:
-        if symbol not in config.default_dims():
-            raise document.error(("dims", symbol), f"unknown key. {nearest(symbol, config.default_dims())}")
-    build = partial(build_model, family, config, {**own, **dims}, seed=recipe.seed, name=name, eager=recipe.eager)
+    defaults, own = config.default_dims(), dict[str, int]()
+    for written, size in recipe.dims.items():
+        if (symbol := Spellings(defaults).meant_by(written)) not in defaults:
+            raise document.error(("dims", written), f"unknown key. {nearest(written, defaults)}")
+        if symbol in own:
+            raise document.error(("dims", written), "duplicate key, in another spelling. Keep one.")
+        own[symbol] = size
+    sizes = with_overrides(defaults | own, dims)
+    build = partial(build_model, family, config, sizes, seed=recipe.seed, name=name, eager=recipe.eager)
     if dims:  # the fault may be the caller's, not the file's
         return build()
-    with _blaming(document, "dims"):
+    with document.blaming("dims"):
         return build()
 
 
-def _export(document: Document, recipe: _Recipe, dims: Mapping[str, int], name: str | None) -> Graph:
+def _exported_model(document: Document, recipe: _Recipe, dims: Mapping[str, int], name: str | None) -> Graph:
     if not recipe.model.lower().endswith(".onnx"):
         message = f"'{recipe.model[:60]}' is neither a model family nor an .onnx file. {nearest(recipe.model, MODELS)}"
         raise document.error(("model",), message)
     if recipe.config:
         raise document.error(("config",), "an .onnx file has no config. Remove it; `dims` sets the input sizes.")
-    folder = document.path.parent if document.path else Path()
-    with _blaming(document, "model"):
-        graph = load_onnx(folder / os.path.expanduser(recipe.model.replace("\\", "/")), {**recipe.dims, **dims})
-        if graph.gradients:
-            raise TilegradError(f"{recipe.model} is already a training step. Load it directly, with no recipe.")
+    sizes = with_overrides(recipe.dims, dims)
+    try:
+        graph = load_onnx(locate_reference(recipe.model, document.folder), sizes)
+    except UnboundDimensionsError as error:  # the command line and the widget ask for these by name
+        raise UnboundDimensionsError(str(document.error(("dims",), str(error))), error.names) from None
+    except TilegradError as error:
+        raise document.error(("model",), str(error)) from None
+    if graph.gradients:
+        raise document.error(("model",), "this is already a training step. Load it directly, with no recipe.")
     if name is None or graph.origin is None:
         return graph
     return replace(graph, name=name, origin=graph.origin.then(partial(replace, name=name)))

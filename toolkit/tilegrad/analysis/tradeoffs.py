@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilegrad.accelerator import load_accelerator
+from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.options import size_bytes
-from tilegrad.analysis.pipeline import AcceleratorSource, analyze, require_analyze_options
+from tilegrad.analysis.pipeline import analyze, require_analyze_options
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.errors import TilegradError, TilegradWarning
 

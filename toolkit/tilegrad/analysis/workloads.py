@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilegrad.analysis.recipes import RECIPE_SUFFIXES, load_recipe
+from tilegrad.analysis.recipes import RECIPE_SUFFIXES, load_recipe, with_overrides
 from tilegrad.bundled import bundled_folder
-from tilegrad.errors import TilegradError, nearest
+from tilegrad.errors import TilegradError
+from tilegrad.files import locate_or_bundled
 from tilegrad.graph import Graph
 from tilegrad.parser import load_onnx
 from tilegrad.training import cleanup
@@ -21,7 +21,11 @@ WorkloadSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | ModelP
 
 
 def bundled_workloads() -> list[str]:
-    """The names that `load_workload` knows."""
+    """The names that `load_workload` knows without a path.
+
+    >>> "resnet18" in bundled_workloads()
+    True
+    """
     return sorted(path.stem for path in bundled_folder("workloads").glob("*.yaml"))
 
 
@@ -41,17 +45,13 @@ def load_workload(source: WorkloadSource, dims: Mapping[str, int] | None = None,
     if isinstance(source, Graph):
         if dims and source.origin is None:
             raise TilegradError(f"{source.name} has no symbolic dimensions to bind.")
-        graph = source.origin.rebuild({**source.dims, **dims}, {}) if dims and source.origin else source
+        graph = source.origin.rebuild(with_overrides(source.dims, dims), {}) if dims and source.origin else source
         return graph if simplify else cleanup.unsimplified(graph)
-    if isinstance(source, str) and source in bundled_workloads():
-        source = bundled_folder("workloads") / f"{source}.yaml"
-    elif isinstance(source, str) and source.replace("-", "_").isidentifier() and not os.path.exists(source):
-        raise TilegradError(
-            f"'{source}' is neither a file nor a bundled workload. {nearest(source, bundled_workloads())}"
-        )
     if isinstance(source, Mapping):
         return load_recipe(source, dims, simplify)
-    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in RECIPE_SUFFIXES:
-        return load_recipe(os.path.expanduser(source), dims, simplify)
+    if isinstance(source, str | os.PathLike):
+        source = locate_or_bundled(source, bundled_folder("workloads"), "workload")
+        if source.name.strip().lower().endswith(RECIPE_SUFFIXES):
+            return load_recipe(source, dims, simplify)
     graph = load_onnx(source, dims)
     return cleanup.simplify(graph) if simplify else graph

@@ -1,56 +1,73 @@
-"""Reading the files that people write by hand: YAML with line numbers, schemas, and quantities with units."""
+"""Reading the files that people write by hand: paths, YAML with line numbers, schemas, quantities and tables."""
 
-from tilegrad.files.document import Document, Where, fold, parse_yaml, read_text, read_yaml
+from tilegrad.files.document import Document, Where
+from tilegrad.files.names import Spellings, fold, squeeze
+from tilegrad.files.paths import locate, locate_or_bundled, locate_reference
 from tilegrad.files.quantities import (
     Bandwidth,
     parse_bandwidth,
+    parse_count,
     parse_duration,
     parse_energy,
     parse_energy_per_byte,
     parse_frequency,
+    parse_number,
     parse_power,
     parse_size,
 )
 from tilegrad.files.schema import (
     Count,
+    Integer,
+    Keyed,
     Listed,
     NonNegative,
     Positive,
     Schema,
     Text,
     Versioned,
+    Whole,
     checked,
     choice,
     validate,
 )
 from tilegrad.files.table import read_table
 from tilegrad.files.writing import write_atomically, write_yaml
+from tilegrad.files.yaml_reader import parse_yaml, read_yaml
 
 __all__ = [
     "Bandwidth",
     "Count",
     "Document",
+    "Integer",
+    "Keyed",
     "Listed",
     "NonNegative",
     "Positive",
     "Schema",
+    "Spellings",
     "Text",
     "Versioned",
     "Where",
+    "Whole",
     "checked",
     "choice",
     "fold",
+    "locate",
+    "locate_or_bundled",
+    "locate_reference",
     "parse_bandwidth",
+    "parse_count",
     "parse_duration",
     "parse_energy",
     "parse_energy_per_byte",
     "parse_frequency",
+    "parse_number",
     "parse_power",
     "parse_size",
     "parse_yaml",
     "read_table",
-    "read_text",
     "read_yaml",
+    "squeeze",
     "validate",
     "write_atomically",
     "write_yaml",

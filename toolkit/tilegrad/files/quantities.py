@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from tilegrad.errors import TilegradError
 
 # Far beyond any hardware, and narrow enough that products of quantities stay finite.
-SMALLEST, LARGEST = 1e-24, 1e24
+MIN_QUANTITY, MAX_QUANTITY = 1e-24, 1e24
+MAX_COUNT = 2**40
+MAX_SIZE_BYTES = 2**62  # addresses are 64-bit integers
 
-_QUANTITY = re.compile(r"([-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(.*)", re.DOTALL)
+NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _DATA = re.compile(r"(?:([kmgtp])(i?))?(bytes?|bits?|b)", re.IGNORECASE)
 _LARGE = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _SMALL = {"": 1.0, "m": 1e-3, "u": 1e-6, "\u03bc": 1e-6, "n": 1e-9, "p": 1e-12, "f": 1e-15}
@@ -28,6 +31,32 @@ class Bandwidth:
         return self.size_bytes if self.per_cycle else self.size_bytes / clock_hz
 
 
+def parse_number(value: object) -> float:
+    """A finite number with no unit.
+
+    >>> parse_number("1_000"), parse_number("1e-3")
+    (1000.0, 0.001)
+    """
+    number, rest = _leading_number(value)
+    if rest or not math.isfinite(number):
+        raise TilegradError(f"{_shown(value)} is not a finite number. Write it like 1500 or 1.5e3, with no unit.")
+    return number
+
+
+def parse_count(value: object, least: int = 1, most: int = MAX_COUNT) -> int:
+    """A whole number within limits.
+
+    >>> parse_count("1e3")
+    1000
+    """
+    number, rest = _leading_number(value)
+    if rest or not number >= least or (number <= most and not number.is_integer()):
+        raise TilegradError(f"{_shown(value)} should be a whole number of at least {least}.")
+    if number > most:
+        raise TilegradError(f"{_shown(value)} is over the limit of {most:,}. Give a smaller number.")
+    return int(number)
+
+
 def parse_size(value: object, *, bare_bytes: bool = False) -> int:
     """A size in whole bytes. `bare_bytes` accepts a plain number, as suits an argument but not a file.
 
@@ -39,6 +68,8 @@ def parse_size(value: object, *, bare_bytes: bool = False) -> int:
     size_bytes = number * _data_bytes(unit, value, example)
     if size_bytes < 1:
         raise TilegradError(f"{_shown(value)} is less than one byte. Give a larger size.")
+    if size_bytes > MAX_SIZE_BYTES:
+        raise TilegradError(f"{_shown(value)} is over the limit of {MAX_SIZE_BYTES >> 50:,} PiB. Give a smaller size.")
     return round(size_bytes)
 
 
@@ -107,21 +138,29 @@ def parse_energy_per_byte(value: object) -> float:
     return number * _small_unit(energy, "j", value, example) / _data_bytes(data, value, example)
 
 
-def _split(value: object, example: str, default_unit: str = "") -> tuple[float, str]:
+def ambiguous_comma(value: object) -> str:
+    return f"the comma in {_shown(value)} could mark decimals or thousands. Write 1.5 for the one, 1500 for the other."
+
+
+def _leading_number(value: object) -> tuple[float, str]:
+    """The number that a value starts with, or NaN, and what follows it."""
     text = unicodedata.normalize("NFKC", str(value)).strip().replace("\u2212", "-")
     if re.search(r"[0-9],[0-9]", text):
-        raise TilegradError(
-            f"the comma in {_shown(value)} could mark decimals or thousands. Write 1.5 for the one, 1500 for the other."
-        )
-    match = _QUANTITY.fullmatch(text)
-    if match is None:
+        raise TilegradError(ambiguous_comma(value))
+    match = NUMBER.match(text)
+    return (float(match[0].replace("_", "")), text[match.end() :]) if match else (math.nan, text)
+
+
+def _split(value: object, example: str, default_unit: str = "") -> tuple[float, str]:
+    """A positive number, and its unit without spaces."""
+    number, rest = _leading_number(value)
+    if math.isnan(number):
         raise TilegradError(f"{_shown(value)} is not a finite number with a unit. Write it like {example}.")
-    number = float(match[1].replace("_", ""))
     if number <= 0:
         raise TilegradError(f"{_shown(value)} must be greater than zero.")
-    if not SMALLEST <= number <= LARGEST:
-        raise TilegradError(f"{_shown(value)} is outside the limits of {SMALLEST:g} to {LARGEST:g}.")
-    unit = "".join(re.sub(r"(?i)\bper\b", "/", match[2]).split()) or default_unit
+    if not MIN_QUANTITY <= number <= MAX_QUANTITY:
+        raise TilegradError(f"{_shown(value)} is outside the limits of {MIN_QUANTITY:g} to {MAX_QUANTITY:g}.")
+    unit = "".join(re.sub(r"(?i)\bper\b", "/", rest).split()) or default_unit
     if not unit:
         raise TilegradError(f"{_shown(value)} has no unit. Write it like {example}.")
     return number, unit

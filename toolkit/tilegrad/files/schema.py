@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tilegrad.errors import TilegradError, nearest
-from tilegrad.files.document import Document, fold
+from tilegrad.files.document import Document
+from tilegrad.files.names import Spellings, fold, squeeze
+from tilegrad.files.quantities import MAX_COUNT, MAX_QUANTITY, MIN_QUANTITY, parse_number
 
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -34,20 +40,31 @@ def checked(parse: Callable[[Any], Any]) -> BeforeValidator:
 
 def choice(words: Iterable[str]) -> BeforeValidator:
     """One of a few words, in any letter case: `Annotated[str, choice(["link", "bus"])]`."""
-    by_folded = {fold(word): word for word in words}
+    known = list(words)
+    spellings = Spellings(known)
 
     def pick(value: Any) -> str:
-        if fold(value) not in by_folded:
-            raise ValueError(f"'{str(value)[:60]}' is not known. {nearest(str(value)[:60], by_folded.values())}")
-        return by_folded[fold(value)]
+        if (word := spellings.meant_by(value)) not in known:
+            raise ValueError(f"'{word[:60]}' is not known. {nearest(word[:60], known)}")
+        return word
 
     return BeforeValidator(pick)
 
 
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}.")
-    return value
+        raise TilegradError(f"should be a number, not {str(value).lower()}.")
+    if isinstance(value, Integral):
+        return int(value)
+    return parse_number(value) if isinstance(value, str) else value
+
+
+def _distinct_keys(data: Any) -> Any:
+    seen: dict[str, Any] = {}
+    for key in data if isinstance(data, Mapping) else ():
+        if (first := seen.setdefault(squeeze(key), key)) != key:
+            raise _KeyProblem(key, f"duplicate key, first given as '{first}'. Keep one.")
+    return data
 
 
 def _text(value: Any) -> Any:
@@ -58,9 +75,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Count: TypeAlias = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_number)]
-Positive: TypeAlias = Annotated[float, Field(ge=1e-24, le=1e24, allow_inf_nan=False), BeforeValidator(_number)]
-NonNegative: TypeAlias = Annotated[float, Field(ge=0, le=1e24, allow_inf_nan=False), BeforeValidator(_number)]
+Integer: TypeAlias = Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT), checked(_number)]
+Whole: TypeAlias = Annotated[int, Field(ge=0, le=MAX_COUNT), checked(_number)]
+Count: TypeAlias = Annotated[int, Field(gt=0, le=MAX_COUNT), checked(_number)]
+Positive: TypeAlias = Annotated[float, Field(ge=MIN_QUANTITY, le=MAX_QUANTITY, allow_inf_nan=False), checked(_number)]
+NonNegative: TypeAlias = Annotated[float, Field(ge=0, le=MAX_QUANTITY, allow_inf_nan=False), checked(_number)]
+Keyed: TypeAlias = Annotated[dict[Key, Item], BeforeValidator(_distinct_keys)]  # two spellings are one key
 Text: TypeAlias = Annotated[str, BeforeValidator(_text)]
 Listed: TypeAlias = Annotated[list[Item], BeforeValidator(_listed)]  # a lone item stands for a list of one
 
@@ -75,12 +95,11 @@ class Schema(BaseModel):
     def _tidy_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        valid = [field.alias or name for name, field in cls.model_fields.items()]
         tidy: dict[str, Any] = {}
         for written, value in data.items():
             key = fold(written)
-            if key not in valid:
-                raise _KeyProblem(written, f"unknown key. {nearest(key[:60], valid)}")
+            if key not in cls.model_fields:
+                raise _KeyProblem(written, f"unknown key. {nearest(key[:60], cls.model_fields)}")
             if key in tidy:
                 raise _KeyProblem(written, "duplicate key, in another spelling. Keep one.")
             tidy[key] = value
@@ -105,9 +124,9 @@ def validate(document: Document, schema: type[Model]) -> Model:
     """
     # A newer file has keys that we do not know, and its version is the better thing to report.
     if issubclass(schema, Versioned) and isinstance(document.data, Mapping):
-        version = str(document.get("format_version"))[:20]
-        if version.partition(".")[0].isdecimal() and int(version.partition(".")[0]) > schema.NEWEST:
-            message = f"version {version} is newer than this release reads ({schema.NEWEST}). Upgrade tilegrad."
+        version = re.match(r"[vV]?([0-9]{1,20})", str(document.get("format_version")))
+        if version and int(version[1]) > schema.NEWEST:
+            message = f"version {version[1]} is newer than this release reads ({schema.NEWEST}). Upgrade tilegrad."
             raise document.error(("format_version",), message)
     try:
         return schema.model_validate(document.data)
@@ -117,15 +136,23 @@ def validate(document: Document, schema: type[Model]) -> Model:
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, _KeyProblem):
         raise document.error((*where, cause.key), str(cause))
-    if isinstance(cause, Exception):
-        raise document.error(where, str(cause))
-    if problem["type"] == "missing":
-        raise document.error(where, "this key is required. Add it, with a value.")
-    if problem["type"] in ("model_type", "dict_type"):
+    raise document.error(where, str(cause) if isinstance(cause, Exception) else _worded(problem))
+
+
+def _worded(problem: Mapping[str, Any]) -> str:
+    kind, context, value = problem["type"], problem.get("ctx", {}), problem["input"]
+    if kind == "missing":
+        return "this key is required. Add it, with a value."
+    if kind == "too_long":
+        return f"{len(value):,} entries are over the limit of {context['max_length']:,}. Give fewer."
+    found = "nothing" if value is None else reprlib.repr(value)
+    if kind == "less_than_equal":
+        limit = context["le"]
+        return f"{found} is over the limit of {limit:{',' if isinstance(limit, int) else 'g'}}. Give a smaller number."
+    if kind in ("model_type", "dict_type"):
         wanted = "should be a mapping of `key: value` entries"
-    elif problem["type"] == "greater_than_equal" and 0 < problem["ctx"]["ge"] < 1e-9:
+    elif kind == "greater_than_equal" and context["ge"] == MIN_QUANTITY:
         wanted = "should be greater than 0"
     else:
         wanted = problem["msg"].removeprefix("Input ").replace(" after validation", "")
-    found = "nothing" if problem["input"] is None else repr(problem["input"])[:60]
-    raise document.error(where, f"{wanted}; found {found}.")
+    return f"{wanted}; found {found}."

@@ -11,7 +11,8 @@ from typing import TypeAlias
 import pandas as pd
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.document import fold, read_text
+from tilegrad.files.names import fold
+from tilegrad.files.text import read_text
 
 Rows: TypeAlias = dict[int, list[str]]  # cells by line number
 

@@ -8,7 +8,8 @@ from numbers import Integral
 from typing import Any
 
 from tilegrad.errors import TilegradError, nearest, require_choice
-from tilegrad.files import Document, validate
+from tilegrad.files import Document, Spellings, validate
+from tilegrad.files.quantities import MAX_COUNT
 from tilegrad.graph import Array, Graph, Origin
 from tilegrad.models.bert import Bert
 from tilegrad.models.gpt2 import Gpt2
@@ -51,12 +52,14 @@ class _Blueprint:
 
     def build(self, dims: Mapping[str, int], static_values: Mapping[str, Array]) -> Graph:
         bound = self.config.default_dims()
-        for symbol, size in dims.items():
-            if symbol not in bound:
-                remedy = nearest(str(symbol), bound)
+        for written, size in dims.items():
+            if (symbol := Spellings(bound).meant_by(written)) not in bound:
+                remedy = nearest(symbol, bound)
                 raise TilegradError(f"dims names '{symbol}', which is not a dimension of {self.name}. {remedy}")
-            if isinstance(size, bool) or not isinstance(size, Integral) or size <= 0:
-                raise TilegradError(f"dims gives {symbol}={size!r}. Give a whole number of at least 1.")
+            if isinstance(size, bool) or not isinstance(size, Integral) or not 0 < int(size) <= MAX_COUNT:
+                raise TilegradError(
+                    f"dims gives {symbol}={size!r}. Give a whole number from 1 to the limit of {MAX_COUNT:,}."
+                )
             bound[symbol] = int(size)
         network = Network(self.name, bound, self.seed, self.eager)
         return network.graph(self.config.forward(network), Origin(self.build))

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import traitlets
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.accelerator.edit import fields
+from tilegrad.accelerator.edit import accelerator_fields
 from tilegrad.accelerator.resize import main_cores
 
 _FACTORS = (0.125, 0.25, 0.5, 1, 2, 4, 8)
@@ -65,7 +65,7 @@ class HardwareControls(widgets.HBox):  # type: ignore[misc]
 
 
 def _field_groups(chip: Accelerator) -> dict[str, dict[str, str | int]]:
-    known, cores = fields(chip), main_cores(chip)
+    known, cores = accelerator_fields(chip), main_cores(chip)
     homes = sorted(chip.memories, key=lambda memory: -memory.capacity_bytes)
     links = [each for each in chip.channels if chip.offchip.name not in (*each.senders, *each.receivers)]
     names = {
