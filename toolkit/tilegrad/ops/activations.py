@@ -12,7 +12,7 @@ from tilegrad.ops.arithmetic import DIVISION, TRANSCENDENTAL, each_needed, no_gr
 from tilegrad.ops.dtypes import floating, same_type
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import Elementwise
-from tilegrad.ops.numerics import blocked, sigmoid
+from tilegrad.ops.numerics import blocked, sigmoid, softplus
 from tilegrad.ops.operator import Backward, Gradients, define
 
 _ALSO_ON_INTEGERS = ("Abs", "Relu", "Shrink", "Sign")
@@ -75,12 +75,8 @@ def _elu_grad(gradient: Array, x: Array, alpha: float) -> Any:
     return _leaky_grad(gradient, x, alpha * np.exp(np.minimum(x, 0)))
 
 
-def _softplus(x: Array) -> Any:
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
-
-
 def _mish_grad(gradient: Array, x: Array) -> Any:
-    gate = np.tanh(_softplus(x))
+    gate = np.tanh(softplus(x))
     return gradient * (gate + x * (1 - gate * gate) * sigmoid(x))
 
 
@@ -124,9 +120,9 @@ _unary(
     alpha=1.67326319217681884765625,
     gamma=1.05070102214813232421875,
 )
-_unary("Softplus", "softplus", _softplus, lambda g, x: g * sigmoid(x), (2 * _T + 3, _T + 2 + DIVISION))
+_unary("Softplus", "softplus", softplus, lambda g, x: g * sigmoid(x), (2 * _T + 3, _T + 2 + DIVISION))
 _unary("Softsign", "softsign", lambda x: x / (1 + np.abs(x)), lambda g, x: g / (1 + np.abs(x)) ** 2, (4, 5))
-_unary("Mish", "mish", lambda x: x * np.tanh(_softplus(x)), _mish_grad, (3 * _T + 4, 4 * _T + 10))
+_unary("Mish", "mish", lambda x: x * np.tanh(softplus(x)), _mish_grad, (3 * _T + 4, 4 * _T + 10))
 _unary("Swish", "swish", lambda x, alpha: x * sigmoid(alpha * x), _swish_grad, (_T + 5, _T + 9), alpha=1.0)
 _unary("HardSigmoid", "hard_sigmoid", _hard_sigmoid, _hard_sigmoid_grad, (4, 4), "output", alpha=0.2, beta=0.5)
 _unary("HardSwish", "hard_swish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), _hard_swish_grad, (5, 6))

@@ -17,7 +17,9 @@ from tilegrad.graph import Array, Tensor, is_float
 from tilegrad.ops.dtypes import boolean, onnx_dtype, same_type
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import Elementwise
+from tilegrad.ops.numerics import extremes
 from tilegrad.ops.operator import Backward, Gradients, define, working_dtype
+from tilegrad.ops.rules import identity
 
 DIVISION = 2
 TRANSCENDENTAL = 4
@@ -33,11 +35,7 @@ def no_gradient(back: Backward) -> Gradients:
     return [None] * len(back.inputs)
 
 
-def identity(call: Call, tensor: Tensor) -> Tensor:
-    return call.builder.add("reshape", tensor, shape=tensor.shape)
-
-
-def known_scalar(call: Call, position: int) -> float | None:
+def _known_scalar(call: Call, position: int) -> float | None:
     """The value of an input that is one constant number."""
     tensor = call.input(position)
     return float(call.constant(position).item()) if tensor.size == 1 and tensor.name in call.builder.foldable else None
@@ -99,11 +97,10 @@ define(
         "scale", lambda x, factor: x * factor, lambda back: [back.builder.add("scale", back.gradient, **back.attrs)]
     )
 )
-for _op_type in ("Add", "Sub", "Mul", "Div"):
+for _op_type in ("Add", "Mul", "Div"):  # softmax.py has the rule of Sub
     _lower_binary(_op_type, _op_type.lower())
 lowers("Neg")(lambda call: call.builder.add("neg", call.input(0)))
-lowers("Sum")(lambda call: call.builder.add("add", *same_type(call.all_inputs())))
-lowers("BiasAdd")(lambda call: call.builder.add("add", *same_type(call.all_inputs())))
+lowers("Sum", "BiasAdd")(lambda call: call.builder.add("add", *same_type(call.all_inputs())))
 
 
 @lowers("Mean")
@@ -129,6 +126,24 @@ def _lower_div_grad(call: Call) -> Gradients:
         part and call.builder.unbroadcast(part, tensor.shape)
         for part, tensor in zip(_div_gradient(back), (a, b), strict=True)
     ]
+
+
+def _weighted_sum(*arrays: Array) -> Array:
+    """a * b + c * d + ..."""
+    total: Array = arrays[0] * arrays[1]
+    for values, weights in zip(arrays[2::2], arrays[3::2], strict=True):
+        total = total + values * weights
+    return total
+
+
+def _weighted_sum_gradient(back: Backward) -> Gradients:
+    return [
+        back.builder.add("mul", back.gradient, back.inputs[slot ^ 1]) if needed else None
+        for slot, needed in enumerate(back.needed)
+    ]
+
+
+define(Elementwise("weighted_sum", _weighted_sum, _weighted_sum_gradient))
 
 
 def _remainder_gradient(back: Backward) -> Gradients:
@@ -193,7 +208,7 @@ define(
 
 @lowers("Pow")
 def _lower_pow(call: Call) -> Tensor:
-    base, exponent = call.input(0), known_scalar(call, 1)
+    base, exponent = call.input(0), _known_scalar(call, 1)
     if exponent is None or not is_float(base.dtype) or call.input(1).rank > base.rank:
         return call.builder.add("pow", base, call.input(1))
     return call.builder.add("power", base, exponent=exponent)
@@ -241,10 +256,9 @@ define(Elementwise("clip_grad", _clip_grad, operations=4))
 @lowers("Clip")
 def _lower_clip(call: Call) -> Tensor:
     x = call.input(0)
-    limits = (-np.inf, np.inf) if is_float(x.dtype) else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     low, high = (
         call.optional(position) or call.builder.constant(call.attr(name, limit), x.dtype)
-        for position, name, limit in zip((1, 2), ("min", "max"), limits, strict=True)
+        for position, name, limit in zip((1, 2), ("min", "max"), extremes(x.dtype), strict=True)
     )
     return call.builder.add("clip", *same_type([x, low, high]))
 

@@ -9,11 +9,11 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.composites import call_rule
 from tilegrad.ops.gather import gather
 from tilegrad.ops.layout import pad, slice_axes, split
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.products import contract
+from tilegrad.ops.rules import call_rule
 from tilegrad.ops.softmax import onnx_softmax
 
 

@@ -10,10 +10,9 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Role, Tensor, is_float
 from tilegrad.ops.builder import MAX_FOLDED_ELEMENTS
-from tilegrad.ops.composites import call_rule
-from tilegrad.ops.layout import required_integers
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import broadcast_shape
+from tilegrad.ops.rules import call_rule, required_integers
 
 _CONSTANT_FORMS = {
     "value": None,

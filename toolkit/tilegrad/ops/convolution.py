@@ -16,8 +16,9 @@ from tilegrad.ops import convolution_kernels as kernels
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.nest import Box, Loop, LoopKind, Nest, at
+from tilegrad.ops.operands import held_box, overlap, read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
-from tilegrad.ops.windows import Sliding, auto_pad, halved, held_box, overlap, per_axis, read, sliding_of
+from tilegrad.ops.windows import Sliding, auto_pad, halved, per_axis, sliding_of
 from tilegrad.ops.windows import spatial_labels as labels
 
 PARALLEL, REDUCTION = LoopKind.PARALLEL, LoopKind.REDUCTION

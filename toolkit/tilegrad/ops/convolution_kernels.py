@@ -14,7 +14,8 @@ import numpy as np
 
 from tilegrad.graph import Array
 from tilegrad.ops.nest import Box
-from tilegrad.ops.windows import Sliding, around, overlap
+from tilegrad.ops.operands import around, overlap
+from tilegrad.ops.windows import Sliding
 
 _PATCH_ELEMENTS = 1 << 20  # patches are made for a few rows at a time, so that they stay in the cache
 _LEAST_COLUMNS = 512  # below this, reading the weights again costs more than the cache saves

@@ -12,12 +12,13 @@ import numpy as np
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, Shape, Tensor
-from tilegrad.ops.arithmetic import identity, no_gradient
+from tilegrad.ops.arithmetic import no_gradient
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import Elementwise
 from tilegrad.ops.numerics import blocked
 from tilegrad.ops.operator import Backward, Gradients, Signature, Tile, define
+from tilegrad.ops.rules import identity
 from tilegrad.ops.scratch import Lifetime, declare_scratch
 
 _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)  # the golden ratio's and MurmurHash3's

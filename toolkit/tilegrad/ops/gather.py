@@ -10,12 +10,12 @@ import numpy as np
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Attrs, Shape, Tensor, is_float
 from tilegrad.ops.builder import MAX_FOLDED_ELEMENTS, Builder
-from tilegrad.ops.composites import call_rule
-from tilegrad.ops.layout import required_integers, take
+from tilegrad.ops.layout import take
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.nest import Index, Loop, LoopKind, Nest, at, axis_loops, everything
+from tilegrad.ops.operands import read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive, working_dtype
-from tilegrad.ops.windows import read
+from tilegrad.ops.rules import call_rule, required_integers
 
 _REDUCTIONS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 

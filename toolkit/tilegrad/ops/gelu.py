@@ -105,7 +105,7 @@ def gelu(builder: Builder, x: Tensor, approximate: str = "none") -> Tensor:
     >>> round(float(builder.evaluate(gelu(builder, builder.constant(1.0)))), 6)
     0.841345
     """
-    require_choice("approximate", approximate, ("none", "tanh"))
+    require_choice("approximate", approximate, _EXPONENTS)
     return builder.add("gelu", floating(x), approximate=approximate)
 
 
@@ -123,6 +123,7 @@ lowers("FastGelu")(lambda call: gelu(call.builder, _biased(call, 0), "tanh"))
 @lowers("GeluGrad", "FastGeluGrad", "BiasGeluGrad_dX", "BiasFastGeluGrad_dX")
 def _lower_gelu_grad(call: Call) -> Tensor:
     approximate = "tanh" if "Fast" in call.op_type else call.attr("approximate", "none")
+    require_choice("approximate", approximate, _EXPONENTS)
     return call.builder.add("gelu_grad", call.input(0), _biased(call, 1), approximate=approximate)
 
 

@@ -13,6 +13,7 @@ from tilegrad.graph import Array, Attrs, Shape, Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import broadcast_shape
+from tilegrad.ops.rules import distinct_axes, required_integers
 
 
 def _slice_attrs(shape: Shape, spans: Mapping[int, range]) -> Attrs:
@@ -61,20 +62,6 @@ def pad(builder: Builder, x: Tensor, widths: Mapping[int, tuple[int, int]], fill
     if shape == x.shape:
         return x
     return builder.add("embed", x, fill, starts=tuple(front for front, _ in every), steps=(1,) * x.rank, shape=shape)
-
-
-def required_integers(call: Call, position: int, name: str) -> tuple[int, ...]:
-    values = call.integers(position, name)
-    if values is None:
-        raise TilegradError(f"'{name}' is missing. Export the model again.")
-    return values
-
-
-def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
-    checked = [checked_axis(axis, rank) for axis in axes]
-    if len(set(checked)) < len(checked):
-        raise TilegradError(f"axes={list(axes)} names an axis twice.")
-    return checked
 
 
 @lowers("Reshape")

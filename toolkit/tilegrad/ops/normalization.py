@@ -6,14 +6,15 @@ import numpy as np
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Shape, Tensor
+from tilegrad.ops.accumulators import current_state
 from tilegrad.ops.arithmetic import DIVISION
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import floating, onnx_dtype
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import Elementwise, broadcast_shape
 from tilegrad.ops.operator import Backward, Gradients, define, working_dtype
-from tilegrad.ops.optimizers import current_state
-from tilegrad.ops.reductions import checked_axes, mean_scale
+from tilegrad.ops.reductions import mean_scale
+from tilegrad.ops.rules import reduced_axes
 from tilegrad.ops.standardize import Normalized, no_mean, standardize, standardize_backward
 
 EPSILON = 1e-5
@@ -246,7 +247,7 @@ def _lower_group_norm(call: Call) -> Tensor:
 def _lower_mean_variance_norm(call: Call) -> Tensor:
     """Unlike the others, it adds epsilon after the root."""
     builder, x = call.builder, floating(call.input(0))
-    axes = checked_axes(call.attr("axes", (0, 2, 3)) or range(x.rank), x.rank)
+    axes = reduced_axes(call.attr("axes", (0, 2, 3)) or range(x.rank), x.rank)
     wide, share = builder.cast(x, working_dtype(x.dtype)), mean_scale(x, axes)
     deviation = builder.add("sub", wide, builder.add("mean", wide, axes=axes, scale=share))
     spread = builder.add("norm_root", builder.add("sum_squares", deviation, axes=axes, scale=share))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.graph import Array
+from tilegrad.graph import Array, DType
 
 BLOCK_ELEMENTS = 1 << 15  # a few float32 temporaries of this size stay in a core's cache
 
@@ -70,3 +70,14 @@ def sigmoid(x: Array) -> Array:
     result = np.exp(-x)
     result += 1
     return np.asarray(1 / result)
+
+
+def softplus(x: Array) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and the highest value of a type."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tilegrad.graph import Array, Attrs, DType, Shape, Tensor, is_float
+from tilegrad.graph import Array, Attrs, DType, Node, Shape, Tensor, is_float
 from tilegrad.ops.nest import Box, Nest
 from tilegrad.ops.regions import Region
 
@@ -130,6 +130,14 @@ def working_dtype(dtype: DType) -> DType:
 
 OPERATORS: dict[str, Operator] = {}
 _Defined = TypeVar("_Defined", bound=Operator)
+
+
+def family_of(node: Node) -> Family:
+    return OPERATORS[node.op].family
+
+
+def is_view(node: Node) -> bool:
+    return family_of(node) is Family.VIEW
 
 
 def define(operator: _Defined) -> _Defined:

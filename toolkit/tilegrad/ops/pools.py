@@ -10,13 +10,16 @@ from functools import reduce
 import numpy as np
 
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Array, Attrs, Shape, Tensor, is_float
+from tilegrad.graph import Array, Attrs, Shape, Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.nest import Box, Loop, LoopKind, Nest, at, axis_loops
+from tilegrad.ops.numerics import extremes
+from tilegrad.ops.operands import around, overlap, read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.rules import call_rule
 from tilegrad.ops.scratch import Lifetime, declare_scratch
-from tilegrad.ops.windows import Sliding, around, gradient_shape, overlap, read, sliding_of, spatial_labels
+from tilegrad.ops.windows import Sliding, per_axis, sliding_of, spatial_labels
 
 _PLANES = (slice(None), slice(None))
 
@@ -142,10 +145,9 @@ class MaxPool(_Pool):
     combine = np.maximum
 
     def kernel(self, tile: Tile, *arrays: Array) -> tuple[Array, ...]:
-        dtype = arrays[0].dtype
         if not all(tile.box):
             return tuple(np.zeros(tile.result_shape(), tensor.dtype) for tensor in tile.outputs)
-        lowest = -np.inf if is_float(dtype) else np.iinfo(dtype).min
+        lowest = extremes(arrays[0].dtype)[0]
         candidates = _tap_values(tile, arrays[0], lowest)
         best = reduce(np.maximum, (values for _, values in candidates))
         if not tile.attrs["indices"]:
@@ -229,12 +231,12 @@ def global_average_pool(builder: Builder, x: Tensor) -> Tensor:
     return builder.add("sum", x, axes=tuple(range(2, x.rank)), scale=1 / max(1, math.prod(x.shape[2:])))
 
 
-def pool_sliding(call: Call, shape: Shape) -> tuple[Sliding, Shape]:
+def _pool_sliding(call: Call, shape: Shape) -> tuple[Sliding, Shape]:
     return sliding_of(call, shape[2:], tuple(call.attr("kernel_shape")), bool(call.attr("ceil_mode", 0)))
 
 
 def _average_attrs(call: Call, shape: Shape) -> Attrs:
-    sliding, ends = pool_sliding(call, shape)
+    sliding, ends = _pool_sliding(call, shape)
     if not call.attr("count_include_pad", 0):
         return {**sliding.attrs, "counted": tuple((0, size) for size in sliding.image)}
     padded = tuple(range(-front, n + end) for front, n, end in zip(sliding.pads, sliding.image, ends, strict=True))
@@ -249,11 +251,12 @@ def _average_attrs(call: Call, shape: Shape) -> Attrs:
 
 
 def _max_attrs(call: Call, shape: Shape) -> Attrs:
-    return {**pool_sliding(call, shape)[0].attrs, "column_major": bool(call.attr("storage_order", 0))}
+    return {**_pool_sliding(call, shape)[0].attrs, "column_major": bool(call.attr("storage_order", 0))}
 
 
 def _pooled_shape(call: Call) -> Shape:
-    shape = gradient_shape(call)
+    """The inputs of a pool's gradient do not determine its shape, so the file has to tell it."""
+    shape = next((shapes[0] for shapes in (call.primal_shapes, call.declared_shapes) if shapes and shapes[0]), None)
     if shape is None:
         raise TilegradError(
             "the shape of the pool's input is not known. Declare the shape of this node's output in the file, "
@@ -291,3 +294,37 @@ def _global_average_pool(call: Call) -> Tensor:
 @lowers("GlobalMaxPool")
 def _global_max_pool(call: Call) -> Tensor:
     return call.builder.add("max", call.input(0), axes=tuple(range(2, call.input(0).rank)))
+
+
+def _power(builder: Builder, x: Tensor, exponent: float) -> Tensor:
+    return x if exponent == 1 else call_rule(builder, "Pow", x, builder.constant(exponent, x.dtype))
+
+
+@lowers("LpPool", "GlobalLpPool")
+def _lp_pool(call: Call) -> Tensor:
+    builder, x, p = call.builder, call.input(0), call.attr("p", 2)
+    if p <= 0:
+        raise TilegradError(f"p={p} must be positive.")
+    powers = _power(builder, call_rule(builder, "Abs", x), p)
+    if call.op_type == "LpPool":
+        total = builder.add("average_pool", powers, **_pool_sliding(call, x.shape)[0].attrs, counted=None)
+    else:
+        total = builder.add("sum", powers, axes=tuple(range(2, x.rank)))
+    return _power(builder, total, 1 / p)
+
+
+@lowers("MaxUnpool")
+def _max_unpool(call: Call) -> Tensor:
+    builder, x, rank = call.builder, call.input(0), call.input(0).rank - 2
+    taps, strides = per_axis(call, "kernel_shape", rank, 1), per_axis(call, "strides", rank, 1)
+    pads = per_axis(call, "pads", 2 * rank, 0)
+    shape = (
+        *x.shape[:2],
+        *((x.shape[2 + i] - 1) * strides[i] + taps[i] - pads[i] - pads[rank + i] for i in range(rank)),
+    )
+    shape = call.integers(2) or shape
+    if len(shape) != x.rank or shape[:2] != x.shape[:2]:
+        raise TilegradError(f"output_shape={list(shape)} does not suit an input of {list(x.shape)}.")
+    indices, values = (builder.reshape(tensor, (x.size,)) for tensor in (call.input(1), x))
+    zeros = builder.full((math.prod(shape),), 0, x.dtype)
+    return builder.reshape(builder.add("scatter_elements", zeros, indices, values, axis=0, reduction="none"), shape)

@@ -16,8 +16,8 @@ from tilegrad.ops.builder import Builder
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import broadcast_shape
 from tilegrad.ops.nest import Index, Loop, LoopKind, Nest, at, broadcast_map
+from tilegrad.ops.operands import read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
-from tilegrad.ops.windows import read
 
 _BATCH_LETTERS = string.ascii_uppercase
 

@@ -7,10 +7,11 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import DType, Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.composites import call_rule
 from tilegrad.ops.dtypes import onnx_dtype
 from tilegrad.ops.layout import take
 from tilegrad.ops.lowering import Call, checked_axis, lowers
+from tilegrad.ops.numerics import extremes
+from tilegrad.ops.rules import call_rule
 
 
 def _scale_and_zero(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -43,7 +44,7 @@ def _saturated(builder: Builder, steps: Tensor, zero: Tensor | None, dtype: DTyp
         raise TilegradError(f"the data type {dtype} is not supported. Quantise to integers of 8 or 16 bits.")
     rounded = builder.add("round", builder.cast(steps, np.float32))
     shifted = builder.add("add", rounded, builder.cast(zero, np.float32)) if zero else rounded
-    limits = (builder.constant(limit, np.float32) for limit in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    limits = (builder.constant(limit, np.float32) for limit in extremes(dtype))
     return builder.cast(call_rule(builder, "Clip", shifted, *limits), dtype)
 
 

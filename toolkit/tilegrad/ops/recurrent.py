@@ -9,11 +9,11 @@ from typing import TypeAlias
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Shape, Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.composites import call_rule
 from tilegrad.ops.dtypes import floating
 from tilegrad.ops.layout import slice_axes, split
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.products import linear
+from tilegrad.ops.rules import call_rule
 
 MAX_UNROLLED_STEPS = 4096
 

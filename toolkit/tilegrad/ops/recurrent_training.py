@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.composites import call_rule
 from tilegrad.ops.layout import slice_axes, split
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.products import contract, linear, matmul
 from tilegrad.ops.recurrent import equal_parts, lower_recurrent, stack, unstack
+from tilegrad.ops.rules import call_rule
 
 
 def _require_plain(call: Call, *absent_inputs: int) -> None:

@@ -9,26 +9,27 @@ from typing import Any
 import numpy as np
 
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Array, DType, Shape, Tensor, is_float
-from tilegrad.ops.arithmetic import DIVISION, TRANSCENDENTAL, each_needed, identity, no_gradient
+from tilegrad.graph import Array, Shape, Tensor, is_float
+from tilegrad.ops.arithmetic import DIVISION, TRANSCENDENTAL, each_needed, no_gradient
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import widened
 from tilegrad.ops.lowering import Call, checked_axis, lowers
-from tilegrad.ops.map_reduce import Elementwise, Reduction
-from tilegrad.ops.numerics import sum_of_products
+from tilegrad.ops.map_reduce import Elementwise, Reduction, broadcast_shape
+from tilegrad.ops.numerics import extremes, sum_of_products
 from tilegrad.ops.operator import Backward, Gradients, Tile, define
+from tilegrad.ops.rules import identity, reduced_axes
 
 
-def count(tensor: Tensor, axes: Sequence[int]) -> int:
+def _count(tensor: Tensor, axes: Sequence[int]) -> int:
     return math.prod(tensor.shape[axis] for axis in axes)
 
 
 def mean_scale(tensor: Tensor, axes: Sequence[int]) -> float:
     """What turns a sum over `axes` into a mean. The mean of nothing is not a number."""
-    return 1 / count(tensor, axes) if count(tensor, axes) else math.inf
+    return 1 / _count(tensor, axes) if _count(tensor, axes) else math.inf
 
 
-def positions(tile: Tile, axis: int) -> Array:
+def _positions(tile: Tile, axis: int) -> Array:
     """The indices that a tile covers along one loop, shaped to broadcast over the tile."""
     span = tile.box[axis]
     return np.arange(span.start, span.stop).reshape(-1, *[1] * (len(tile.box) - axis - 1))
@@ -49,7 +50,7 @@ def _sum_product_gradient(back: Backward) -> Gradients:
     builder, gradient, (a, b) = back.builder, _scaled_gradient(back), back.inputs
 
     def times(other: Tensor, own: Tensor) -> Tensor:
-        shape = np.broadcast_shapes(a.shape, b.shape)
+        shape = broadcast_shape(a.shape, b.shape)
         return builder.unbroadcast(builder.expand(builder.add("mul", gradient, other), shape), own.shape)
 
     return each_needed(back, lambda: times(b, a), lambda: times(a, b))
@@ -68,12 +69,6 @@ define(
 )
 
 
-def _limits(dtype: DType) -> tuple[Any, Any]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
-
-
 def _extremum_gradient(back: Backward) -> Gradients:
     """Ties share the gradient evenly, as in PyTorch's `amax`."""
     add, x = back.builder.add, back.inputs[0]
@@ -82,11 +77,11 @@ def _extremum_gradient(back: Backward) -> Gradients:
 
 
 def _max(x: Array, axes: Shape) -> Any:
-    return np.maximum.reduce(x, axes, keepdims=True, initial=_limits(x.dtype)[0])
+    return np.maximum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[0])
 
 
 def _min(x: Array, axes: Shape) -> Any:
-    return np.minimum.reduce(x, axes, keepdims=True, initial=_limits(x.dtype)[1])
+    return np.minimum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[1])
 
 
 define(Reduction("max", _max, _extremum_gradient, np.maximum))
@@ -109,13 +104,13 @@ define(Reduction("product", lambda x: x, _product_gradient, np.multiply))
 define(Elementwise("product_grad", _product_grad, operations=5 + DIVISION))
 
 
-def finite(peak: Array) -> Array:
+def _finite(peak: Array) -> Array:
     """A maximum to subtract before `exp`. An infinite one would turn the infinities that gave it into NaN."""
     return np.where(np.isfinite(peak), peak, 0)
 
 
 def _sum_exp(x: Array, peak: Array, axes: Shape) -> Array:
-    shifted = np.asarray(x - finite(peak))
+    shifted = np.asarray(x - _finite(peak))
     return sum_of_products(axes, np.exp(shifted, out=shifted))
 
 
@@ -129,7 +124,7 @@ define(Reduction("sum_exp", _sum_exp, _sum_exp_gradient, operations=TRANSCENDENT
 define(
     Elementwise(
         "log_total",
-        lambda peak, total: finite(peak) + np.log(total),
+        lambda peak, total: _finite(peak) + np.log(total),
         lambda back: [None, back.builder.add("div", back.gradient, back.inputs[1])],
         TRANSCENDENTAL + 1,
     )
@@ -146,7 +141,7 @@ def _mean(builder: Builder, x: Tensor, axes: Shape) -> Tensor:
     if is_float(x.dtype):
         return builder.add("sum", x, axes=axes, scale=mean_scale(x, axes))
     total = builder.add("sum", builder.cast(x, np.int64), axes=axes)
-    return builder.add("div", total, builder.constant(count(x, axes), np.int64))
+    return builder.add("div", total, builder.constant(_count(x, axes), np.int64))
 
 
 def _real(builder: Builder, x: Tensor) -> Tensor:
@@ -169,10 +164,6 @@ _REDUCERS["ReduceSumTraining"] = _REDUCERS["ReduceSum"]
 _CHANGE_NO_ELEMENT = ("ReduceSum", "ReduceSumTraining", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 
 
-def checked_axes(axes: Sequence[int], rank: int) -> Shape:
-    return tuple(sorted({checked_axis(axis, rank) for axis in axes}))
-
-
 def _kept_or_dropped(call: Call, reduced: Tensor, axes: Shape) -> Tensor:
     if call.attr("keepdims", 1):
         return reduced
@@ -183,8 +174,8 @@ def _kept_or_dropped(call: Call, reduced: Tensor, axes: Shape) -> Tensor:
 def _lower_reduction(call: Call) -> Tensor:
     x, listed = call.input(0), call.integers(1, "axes")
     empty_means_none = call.attr("noop_with_empty_axes", 0)
-    axes = checked_axes(listed or (() if empty_means_none else range(x.rank)), x.rank)
-    if call.op_type in _CHANGE_NO_ELEMENT and count(x, axes) == 1:
+    axes = reduced_axes(listed or (() if empty_means_none else range(x.rank)), x.rank)
+    if call.op_type in _CHANGE_NO_ELEMENT and _count(x, axes) == 1:
         return _kept_or_dropped(call, identity(call, x), axes)
     return _kept_or_dropped(call, call.builder.cast(_REDUCERS[call.op_type](call.builder, x, axes), x.dtype), axes)
 
@@ -204,7 +195,7 @@ class _Match(Reduction):
     def kernel(self, tile: Tile, *arrays: Array) -> Any:
         (axis,), (x, wanted) = tile.attrs["axes"], arrays
         missing = -1 if self.combine is np.maximum else tile.inputs[0].shape[axis]
-        found = np.where(self.function(x, wanted), positions(tile, axis), missing)
+        found = np.where(self.function(x, wanted), _positions(tile, axis), missing)
         return self.combine.reduce(found, axis, keepdims=True)
 
 

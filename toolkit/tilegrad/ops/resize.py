@@ -11,10 +11,9 @@ import numpy as np
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Shape, Tensor, is_float
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.layout import distinct_axes, take
+from tilegrad.ops.layout import take
 from tilegrad.ops.lowering import Call, lowers
-from tilegrad.ops.map_reduce import Elementwise
-from tilegrad.ops.operator import Backward, Gradients, define
+from tilegrad.ops.rules import distinct_axes
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -22,23 +21,6 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
-def _weighted_sum(*arrays: Array) -> Array:
-    total: Array = arrays[0] * arrays[1]
-    for values, weights in zip(arrays[2::2], arrays[3::2], strict=True):
-        total = total + values * weights
-    return total
-
-
-def _weighted_sum_gradient(back: Backward) -> Gradients:
-    return [
-        back.builder.add("mul", back.gradient, back.inputs[slot ^ 1]) if needed else None
-        for slot, needed in enumerate(back.needed)
-    ]
-
-
-define(Elementwise("weighted_sum", _weighted_sum, _weighted_sum_gradient))
 
 
 class _Resampling(NamedTuple):

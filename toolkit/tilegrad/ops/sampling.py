@@ -12,12 +12,12 @@ import numpy as np
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.composites import call_rule
 from tilegrad.ops.gather import scatter_into_zeros
-from tilegrad.ops.layout import required_integers, slice_axes, split
+from tilegrad.ops.layout import slice_axes, split
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.operator import working_dtype
 from tilegrad.ops.products import contract
+from tilegrad.ops.rules import call_rule, required_integers
 from tilegrad.ops.windows import per_axis
 
 # For each tap, by its offset from the floor of a position: its weight as a polynomial in the fraction, highest power

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad.graph import Array, Shape
-from tilegrad.ops import optimizers  # noqa: F401 (defines the updates that are guarded here)
+from tilegrad.ops import accumulators, optimizers  # noqa: F401 (they define the updates that are guarded here)
 from tilegrad.ops.arithmetic import no_gradient
 from tilegrad.ops.dtypes import boolean
 from tilegrad.ops.map_reduce import Elementwise, Reduction

@@ -9,11 +9,11 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, Tensor, is_float
 from tilegrad.ops.gather import scatter_into_zeros
-from tilegrad.ops.layout import required_integers
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.nest import Nest, at, axis_loops, everything
+from tilegrad.ops.operands import read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
-from tilegrad.ops.windows import read
+from tilegrad.ops.rules import one_integer
 
 
 @primitive
@@ -75,17 +75,10 @@ class TopK(Operator):
         return [scatter_into_zeros(back.builder, shape, indices, back.gradient, back.attrs["axis"])]
 
 
-def _one_integer(call: Call, name: str) -> int:
-    values = required_integers(call, 1, name) if call.optional(1) else (call.attr(name),)
-    if len(values) != 1:
-        raise TilegradError(f"{name}={list(values)} must be one number.")
-    return int(values[0])
-
-
 @lowers("CumSum")
 def _cumulative_sum(call: Call) -> Tensor:
     flags = {name: bool(call.attr(name, 0)) for name in ("exclusive", "reverse")}
-    axis = checked_axis(_one_integer(call, "axis"), call.input(0).rank)
+    axis = checked_axis(one_integer(call, 1, "axis"), call.input(0).rank)
     return call.builder.add("cumsum", call.input(0), axis=axis, **flags)
 
 
@@ -94,4 +87,4 @@ def _top_k(call: Call) -> Sequence[Tensor]:
     call.attr("sorted", 1)  # 0 leaves the order open, so a sorted result serves for both
     x, largest = call.input(0), bool(call.attr("largest", 1))
     axis = checked_axis(call.attr("axis", -1), x.rank)
-    return call.builder.add_many("top_k", x, axis=axis, k=_one_integer(call, "k"), largest=largest)
+    return call.builder.add_many("top_k", x, axis=axis, k=one_integer(call, 1, "k"), largest=largest)

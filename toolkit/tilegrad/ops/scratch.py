@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from tilegrad.graph import Graph, Node, Phase, Role, producers
-from tilegrad.ops.operator import OPERATORS, Family
+from tilegrad.ops.operator import is_view
 
 
 class Lifetime(StrEnum):
@@ -58,15 +58,11 @@ def with_scratch_roles(graph: Graph) -> Graph:
     with_result = {makers[name].source for name in visible if name in makers}
     tensors = dict(graph.tensors)
     for name, node in makers.items():
-        if name in results or _is_view(node) or tensors[name].role not in (Role.ACTIVATION, Role.GRADIENT):
+        if name in results or is_view(node) or tensors[name].role not in (Role.ACTIVATION, Role.GRADIENT):
             continue
         if declared_scratch(node, name) or (name not in visible and node.source in with_result):
             tensors[name] = replace(tensors[name], role=Role.SCRATCH)
     return replace(graph, tensors=tensors)
-
-
-def _is_view(node: Node) -> bool:
-    return OPERATORS[node.op].family is Family.VIEW
 
 
 def _hands_on(maker: Node, reader: Node) -> bool:
@@ -77,6 +73,6 @@ def _hands_on(maker: Node, reader: Node) -> bool:
 def _behind_views(graph: Graph, names: Iterable[str]) -> set[str]:
     found = set(names)
     for node in reversed(graph.nodes):
-        if node.outputs[0] in found and _is_view(node):
+        if node.outputs[0] in found and is_view(node):
             found.update(node.inputs)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from tilegrad.graph import Array, Shape, Tensor
 from tilegrad.ops.arithmetic import TRANSCENDENTAL
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.dtypes import floating, widened, widened_pair
-from tilegrad.ops.lowering import LOWERINGS, Call, checked_axis, lowers
+from tilegrad.ops.dtypes import floating, same_type, widened, widened_pair
+from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import Elementwise, Reduction
 from tilegrad.ops.numerics import sum_of_products
 from tilegrad.ops.operator import Backward, Gradients, define
@@ -155,14 +156,12 @@ def _log_sum_exp_axes(builder: Builder, name: str, x: Tensor) -> Shape | None:
     return axes if name == x.name else None
 
 
-_subtract = LOWERINGS["Sub"]
-
-
 @lowers("Sub")
-def _lower_sub(call: Call) -> Tensor | Sequence[Tensor | None]:
+def _lower_sub(call: Call) -> Tensor:
     """`x - log(sum(exp(x)))` is a LogSoftmax written out. Step by step it would round a small result to zero."""
-    axes = _log_sum_exp_axes(call.builder, call.input(1).name, call.input(0))
-    return log_softmax(call.builder, call.input(0), axes) if axes else _subtract(call)
+    x, other = same_type([call.input(0), call.input(1)])
+    axes = _log_sum_exp_axes(call.builder, other.name, x)
+    return log_softmax(call.builder, x, axes) if axes else call.builder.add("sub", x, other)
 
 
 @lowers("SoftmaxGrad", "SoftmaxGrad_13", "LogSoftmaxGrad", "LogSoftmaxGrad_13")
@@ -175,7 +174,7 @@ def _lower_softmax_grad(call: Call) -> Tensor:
 def _lower_bias_softmax(call: Call) -> Tensor:
     """The bias has fewer rows than the data. Each of its rows serves a run of the data's, or they repeat in turn."""
     builder, x, bias = call.builder, call.input(0), call.input(1)
-    row_size = max(1, int(np.prod([x.shape[axis] for axis in _axes(call, one_axis=False)])))
+    row_size = max(1, math.prod(x.shape[axis] for axis in _axes(call, one_axis=False)))
     bias_rows = max(1, bias.size // row_size)
     repeats = x.size // row_size // bias_rows
     inner = call.attr("is_inner_broadcast")
@@ -188,7 +187,7 @@ def _lower_bias_softmax(call: Call) -> Tensor:
 def _lower_hardmax(call: Call) -> Tensor:
     builder, x, axes = call.builder, call.input(0), _axes(call, call.opset >= 13)
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
-    row_size = int(np.prod([x.shape[axis] for axis in axes]))
+    row_size = math.prod(x.shape[axis] for axis in axes)
     position = extremum_position(builder, builder.reshape(x, (*before, row_size, *after)), axes[0])
     columns = builder.constant(np.arange(row_size).reshape(-1, *[1] * len(after)))
     return builder.reshape(builder.cast(builder.add("equal", position, columns), x.dtype), x.shape)

@@ -13,8 +13,9 @@ from tilegrad.ops.dtypes import floating, onnx_dtype
 from tilegrad.ops.layout import pad, slice_axes, take
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.nest import Nest, at, axis_loops
+from tilegrad.ops.operands import read
 from tilegrad.ops.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
-from tilegrad.ops.windows import read
+from tilegrad.ops.rules import one_integer
 
 _COSINE_TERMS = {"HannWindow": (0.5, -0.5), "HammingWindow": (25 / 46, -21 / 46), "BlackmanWindow": (0.42, -0.5, 0.08)}
 
@@ -47,7 +48,7 @@ class Fourier(Operator):
 
 
 def _positive(call: Call, position: int, name: str, default: int | None = None) -> int:
-    value = default if default and not call.optional(position) else int(call.constant(position).item())
+    value = default if default and not call.optional(position) else one_integer(call, position, name)
     if value < 1:
         raise TilegradError(f"{name}={value} must be at least 1.")
     return value
@@ -72,7 +73,7 @@ def _transform(builder: Builder, x: Tensor, length: int, inverse: bool, onesided
 def _dft(call: Call) -> Tensor:
     builder, x = call.builder, call.input(0)
     inverse, onesided = bool(call.attr("inverse", 0)), bool(call.attr("onesided", 0))
-    axis = int(call.constant(2).item()) if call.optional(2) else call.attr("axis", 1 if call.opset < 20 else -2)
+    axis = one_integer(call, 2, "axis") if call.optional(2) else call.attr("axis", 1 if call.opset < 20 else -2)
     axis = checked_axis(axis, x.rank)
     if axis == x.rank - 1:
         raise TilegradError("the last axis holds real and imaginary parts, and cannot be transformed.")

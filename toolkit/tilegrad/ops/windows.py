@@ -1,47 +1,17 @@
-"""Reading a tile's operands, and the geometry of the sliding windows that convolutions and pools share."""
+"""The geometry of the sliding windows that convolutions and pools share."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.graph import Array, Attrs, Shape
+from tilegrad.graph import Attrs, Shape
 from tilegrad.ops.lowering import Call
 from tilegrad.ops.nest import Box, Index, IndexMap
-from tilegrad.ops.operator import Tile
 
 _FIELDS = ("image", "windows", "taps", "strides", "dilations", "pads")
-
-
-def overlap(wanted: Sequence[range], held: Sequence[range]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """Where two boxes meet, as slices of the first and of the second."""
-    first, second = [], []
-    for a, b in zip(wanted, held, strict=True):
-        low = max(a.start, b.start)
-        high = max(low, min(a.stop, b.stop))
-        first.append(slice(low - a.start, high - a.start))
-        second.append(slice(low - b.start, high - b.start))
-    return tuple(first), tuple(second)
-
-
-def held_box(tile: Tile, slot: int, array: Array) -> Box:
-    return tuple(range(start, start + size) for start, size in zip(tile.origins[slot], array.shape, strict=True))
-
-
-def read(tile: Tile, slot: int, array: Array, wanted: Sequence[range], fill: Any = 0) -> Array:
-    """A box of input `slot` in the tensor's own coordinates, with `fill` where it leaves the tensor."""
-    inside, source = overlap(wanted, held_box(tile, slot, array))
-    part, shape = np.asarray(array[source]), tuple(map(len, wanted))
-    if part.shape == shape:
-        return part
-    padded = np.full_like(array, fill, shape=shape)
-    padded[inside] = part
-    return padded
 
 
 def spatial_labels(rank: int, prefix: str) -> list[str]:
@@ -129,10 +99,6 @@ class Sliding:
         return zip(itertools.product(*taps), itertools.product(*cuts), strict=True)
 
 
-def around(a: Box, b: Box) -> Box:
-    return tuple(range(min(i.start, j.start), max(i.stop, j.stop)) for i, j in zip(a, b, strict=True))
-
-
 def per_axis(call: Call, name: str, count: int, default: int) -> Shape:
     """An attribute with one value for each spatial axis, none of them below the default."""
     values = tuple(call.attr(name, None) or (default,) * count)
@@ -166,8 +132,3 @@ def sliding_of(call: Call, image: Shape, taps: Shape, ceil: bool = False) -> tup
         axes = zip(image, taps, strides, dilations, strict=True)
         pads = halved([max(0, (size - 1) // s * s + (f - 1) * d + 1 - size) for size, f, s, d in axes], mode)
     return Sliding.over(image, taps, strides, dilations, pads, ceil and mode == "NOTSET"), pads[rank:]
-
-
-def gradient_shape(call: Call) -> Shape | None:
-    """The shape of a gradient that its node's inputs do not determine, if the file tells it."""
-    return next((shapes[0] for shapes in (call.primal_shapes, call.declared_shapes) if shapes and shapes[0]), None)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilegrad.graph import Graph, Node, Phase, Role, ancestors, producers, prune
-from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops import Builder
+from tilegrad.ops.operator import is_view
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after, redirect_last
 from tilegrad.training.precision import conversion_of
@@ -97,6 +98,6 @@ def _stand_ins(model: Graph) -> dict[str, str]:
 
 
 def _behind_views(name: str, makers: dict[str, Node]) -> str:
-    while name in makers and OPERATORS[makers[name].op].family is Family.VIEW:
+    while name in makers and is_view(makers[name]):
         name = makers[name].inputs[0]
     return name

@@ -14,7 +14,8 @@ import numpy as np
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Graph, Node, Phase, Role, Shape, Tensor, is_float, producers
-from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops import Builder
+from tilegrad.ops.operator import is_view
 from tilegrad.ops.products import contract
 from tilegrad.ops.windows import Sliding
 from tilegrad.parser.weights import Filled
@@ -81,7 +82,7 @@ def _sites(graph: Graph) -> dict[str, _Site]:
             continue
         for slot in _WEIGHT_SLOTS.get(node.op, ()):
             name, views = node.inputs[slot], ""
-            while (maker := makers.get(name)) and (maker.op == "cast" or OPERATORS[maker.op].family is Family.VIEW):
+            while (maker := makers.get(name)) and (maker.op == "cast" or is_view(maker)):
                 name, views = maker.inputs[0], f"{views}{maker.op}{dict(maker.attrs)}{maker.inputs[1:]}"
             if name in parameters and graph.tensors[name].rank > 1:
                 found[node.name] = _Site(node, slot, name, views)

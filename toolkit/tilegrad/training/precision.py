@@ -11,7 +11,8 @@ import numpy as np
 
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import DType, Graph, Phase, ancestors, is_float, prune
-from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops import Builder, Family
+from tilegrad.ops.operator import family_of
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after
 from tilegrad.training.precision_passes import ARITHMETIC, FLOAT32, Passes, append, retype
@@ -137,7 +138,7 @@ def _uniform(graph: Graph, dtype: DType) -> Graph:
 def _with_tf32_products(graph: Graph) -> Graph:
     nodes = (
         replace(node, attrs={**node.attrs, ARITHMETIC: "tf32"})
-        if OPERATORS[node.op].family is Family.PRODUCT and graph.tensors[node.inputs[0]].dtype == FLOAT32
+        if family_of(node) is Family.PRODUCT and graph.tensors[node.inputs[0]].dtype == FLOAT32
         else node
         for node in graph.nodes
     )

@@ -10,16 +10,13 @@ import numpy as np
 
 from tilegrad.graph import DType, Graph, Node, Phase, Role, Tensor, consumers, descendants, is_float
 from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops.operator import family_of, is_view
 from tilegrad.training.precision_values import Converted, with_safe_masks
 
 FLOAT32 = np.dtype(np.float32)
 ARITHMETIC = "arithmetic"  # the attribute of a product that is not costed in its first operand's type
 _UNROUNDED = {"half_softmax": "softmax", "half_sum_exp": "sum_exp"}  # ONNX's float16 forms round at every step
 _TAKE_CONSTANTS_LITERALLY = ("div", "divisor_grad", "clip", "clip_grad")
-
-
-def _family(node: Node) -> Family:
-    return OPERATORS[node.op].family
 
 
 def retype(builder: Builder, name: str, dtype: DType) -> None:
@@ -93,7 +90,7 @@ class Passes:
         before_loss = {self.graph.loss}
         for node in reversed(self.nodes):
             if node.phase is Phase.FORWARD:
-                is_layer = _family(node) in (Family.PRODUCT, Family.POOL) or not self.weights.isdisjoint(node.inputs)
+                is_layer = family_of(node) in (Family.PRODUCT, Family.POOL) or not self.weights.isdisjoint(node.inputs)
                 if is_layer or not before_model.isdisjoint(node.outputs):
                     before_model.update(node.inputs)
                 if not before_loss.isdisjoint(node.outputs):
@@ -107,10 +104,10 @@ class Passes:
         # In a model that was exported in a half type, float32 is its author's choice.
         exported_half = bool(self.weights) and all(graph.tensors[name].dtype.itemsize == 2 for name in self.weights)
         for node in self.nodes:
-            is_loss = "Loss" in node.op_type and node.phase is Phase.FORWARD and _family(node) is not Family.VIEW
+            is_loss = "Loss" in node.op_type and node.phase is Phase.FORWARD and not is_view(node)
             if is_loss or node.op == "running_average" or self._squares_for_a_sum(node):
                 wide.update(node.outputs)
-            elif exported_half and _family(node) is not Family.VIEW:
+            elif exported_half and not is_view(node):
                 wide.update(name for name in node.outputs if graph.tensors[name].dtype.itemsize > 2)
         return wide
 
@@ -127,13 +124,13 @@ class Passes:
         for node in reversed(self.nodes):
             results = [name for name in node.outputs if name in self.floats]
             for name in node.inputs:
-                if _family(node) is Family.VIEW:
+                if is_view(node):
                     takes_half = node.outputs[0] in narrow
                 elif node.outputs[0] not in self.varying or self.decisions.get(node.source):
                     takes_half = False
                 else:
                     is_table = name not in self.varying and self.graph.tensors[name].size > 1
-                    takes_half = _family(node) is Family.PRODUCT or (is_table and self.wide.isdisjoint(results))
+                    takes_half = family_of(node) is Family.PRODUCT or (is_table and self.wide.isdisjoint(results))
                 if takes_half and name not in needed_wide:
                     narrow.add(name)
                 elif not takes_half and name not in gradients:
@@ -154,7 +151,7 @@ class Passes:
             retype(builder, name, self.half if is_half else FLOAT32)
 
     def _convert_node(self, node: Node) -> None:
-        builder, family = self.builder, _family(node)
+        builder, family = self.builder, family_of(node)
         node = self._with_safe_masks(node)
         results = [name for name in node.outputs if name in self.floats]
         operands = [builder.tensors[name] for name in node.inputs if is_float(builder.tensors[name].dtype)]
@@ -177,7 +174,7 @@ class Passes:
         return self.stored_size.get(name, self.builder.tensors[name].size)
 
     def _is_wide(self, node: Node, name: str, operands: Sequence[Tensor]) -> bool:
-        graph, family, size = self.graph, _family(node), self.graph.tensors[name].size
+        graph, family, size = self.graph, family_of(node), self.graph.tensors[name].size
         if name == graph.loss:
             return True
         if name in self._gradients:
@@ -213,7 +210,7 @@ class Passes:
 
     def _is_statistic(self, node: Node, name: str) -> bool:
         """Whether the operator itself gives float32 for half inputs."""
-        if node.op == "cast" or _family(node) is Family.PRODUCT:
+        if node.op == "cast" or family_of(node) is Family.PRODUCT:
             return False
         inputs = [self.builder.tensors[each] for each in node.inputs]
         halves = [replace(tensor, dtype=self.half) if is_float(tensor.dtype) else tensor for tensor in inputs]

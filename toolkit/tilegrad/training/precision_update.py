@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilegrad.graph import Graph, Node, Phase, Role, Tensor, is_float
-from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops import Builder, Family
+from tilegrad.ops.operator import family_of, is_view
 from tilegrad.ops.scaling import KEPT_SLOTS, guarded
 from tilegrad.training.edits import redirect_last, renamed_node, set_role
 from tilegrad.training.precision_passes import FLOAT32, append, retype
@@ -72,10 +73,9 @@ class Update:
     def _convert_node(self, node: Node) -> None:
         builder = self.builder
         node = replace(node, inputs=tuple(self._operand(name, node) for name in node.inputs))
-        is_view = OPERATORS[node.op].family is Family.VIEW
         for name in node.outputs:
             if is_float(builder.tensors[name].dtype):
-                retype(builder, name, builder.tensors[node.inputs[0]].dtype if is_view else FLOAT32)
+                retype(builder, name, builder.tensors[node.inputs[0]].dtype if is_view(node) else FLOAT32)
         kept: dict[str, str] = {}
         if self.finite and node.op in KEPT_SLOTS:
             kept = {name: node.inputs[slot] for name, slot in zip(node.outputs, KEPT_SLOTS[node.op], strict=True)}
@@ -111,7 +111,7 @@ class Update:
         if name not in self.parameters or self.scale is None or self.finite is None:
             return self.masters.get(name, name)
         # The norm for clipping unscales for itself. Sharing would keep every float32 gradient until it is known.
-        key = (name, OPERATORS[reader.op].family is Family.REDUCTION)
+        key = (name, family_of(reader) is Family.REDUCTION)
         if key not in self.unscaled:
             builder = self.builder
             builder.begin(f"unscale/{self.parameters[name]}", "Unscale", Phase.OPTIMIZER)

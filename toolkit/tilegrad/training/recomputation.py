@@ -8,7 +8,8 @@ from functools import partial
 
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.graph import Graph, Node, Phase, Role, prune
-from tilegrad.ops import OPERATORS, Builder, Family
+from tilegrad.ops import Builder
+from tilegrad.ops.operator import is_view
 from tilegrad.training.edits import origin_after, renamed_node
 
 
@@ -35,7 +36,7 @@ def _recomputed(step: Graph, chosen: frozenset[str]) -> Graph:
     makers: dict[str, Node] = {}  # of the chosen tensors, and of the views of them
     for node in step.nodes:
         if node.phase is Phase.FORWARD:
-            shows_one = OPERATORS[node.op].family is Family.VIEW and not makers.keys().isdisjoint(node.inputs)
+            shows_one = is_view(node) and not makers.keys().isdisjoint(node.inputs)
             makers.update({name: node for name in node.outputs if shows_one or name in chosen})
     builder, copies = Builder(step), dict[str, str]()
     sources: dict[str, str] = {}

@@ -1,0 +1,66 @@
+"""ONNX Runtime's operators that are a few others in a row."""
+
+from __future__ import annotations
+
+import math
+
+from tilegrad.errors import TilegradError, require_choice
+from tilegrad.graph import Tensor
+from tilegrad.ops.convolution import lower_conv
+from tilegrad.ops.lowering import Call, lowers
+from tilegrad.ops.products import lower_gemm
+from tilegrad.ops.rules import call_rule
+
+# The activations that ONNX Runtime fuses, and their parameters in its order.
+_ACTIVATIONS = {
+    "Relu": (),
+    "Sigmoid": (),
+    "Tanh": (),
+    "Softplus": (),
+    "Softsign": (),
+    "HardSwish": (),
+    "Elu": ("alpha",),
+    "LeakyRelu": ("alpha",),
+    "ThresholdedRelu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+def _activated(call: Call, x: Tensor) -> Tensor:
+    name = call.attr("activation", "")
+    if not name:
+        return x
+    require_choice("activation", name, _ACTIVATIONS)
+    keys, listed = _ACTIVATIONS[name], call.attr("activation_params", ())
+    if listed and len(listed) != len(keys):
+        raise TilegradError(f"{name} takes {len(keys)} activation_params, not {len(listed)}.")
+    given = dict(zip(keys, listed, strict=False))
+    given |= {key: call.attr(f"activation_{key}") for key in keys if f"activation_{key}" in call.attributes}
+    if name == "Clip":
+        bounds = (given.get("min", -math.inf), given.get("max", math.inf))
+        return call_rule(call.builder, name, x, *(call.builder.constant(bound, x.dtype) for bound in bounds))
+    return call_rule(call.builder, name, x, **given)
+
+
+@lowers("FusedGemm")
+def _fused_gemm(call: Call) -> Tensor:
+    return _activated(call, lower_gemm(call))
+
+
+@lowers("FusedConv")
+def _fused_conv(call: Call) -> Tensor:
+    result, residual = lower_conv(call), call.optional(3)
+    return _activated(call, call.builder.add("add", result, residual) if residual else result)
+
+
+@lowers("ScaledSum")
+def _scaled_sum(call: Call) -> Tensor:
+    parts = [call.builder.add("scale", x, factor=call.attr(f"scale_{i}")) for i, x in enumerate(call.all_inputs())]
+    return call_rule(call.builder, "Sum", *parts)
+
+
+@lowers("BatchScale")
+def _batch_scale(call: Call) -> list[Tensor]:
+    return [call.builder.add("scale", call.input(0), factor=call.attr(f"scale_{i}")) for i in range(len(call.wanted))]
