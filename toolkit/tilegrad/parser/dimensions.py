@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from tilegrad.errors import TilegradError, nearest
+from tilegrad.files import Spellings
 from tilegrad.graph import Shape, Tensor
 from tilegrad.parser.source import Source, SourceNode, first_readers
 
@@ -82,14 +83,17 @@ class Dimensions:
         return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
 
     def _checked(self, dims: Mapping[str, int], symbols: list[str]) -> dict[str, int]:
-        for symbol, size in dims.items():
+        respelled = {Spellings(symbols).meant_by(symbol): size for symbol, size in dims.items()}
+        if len(respelled) < len(dims):
+            raise TilegradError("dims gives a dimension twice, in two spellings. Keep one.")
+        for symbol, size in respelled.items():
             owner, _, axis = str(symbol).rpartition("_")
             if symbol not in symbols and not (owner in self.followers and axis.isdigit()):
                 remedy = nearest(str(symbol), symbols) if symbols else "Its shapes are fixed, so leave dims out."
                 raise TilegradError(f"dims names '{symbol}', which is not a dimension of this model. {remedy}")
             if isinstance(size, bool) or not isinstance(size, Integral) or size <= 0:
                 raise TilegradError(f"dims gives {symbol}={size!r}. Give a whole number of at least 1.")
-        return {symbol: int(size) for symbol, size in dims.items()}
+        return {symbol: int(size) for symbol, size in respelled.items()}
 
 
 def _followers(source: Source) -> dict[str, tuple[str, bool]]:
