@@ -104,7 +104,7 @@ def test_each_form_tiles_and_differentiates(form):
         (abs, {"signature": "ij->i", "reduced": "i"}, "reduced='i'"),
         (abs, {"shape": lambda x: "wide"}, "shape rule of Mine returned 'wide'"),
         (abs, {"domain": "other"}, "lab.Mine"),
-        (abs, {"operations": 0}, "at least 1"),
+        (abs, {"operations": 0}, "from 1 to"),
         (3, {}, "Give a function"),
     ],
 )

@@ -188,7 +188,6 @@ def test_a_policy_covers_a_node_and_its_gradient(policy):
         (("fp16", {"fc": "bf16"}), "one half type"),
         (("fp16", ["fc"]), "Give a dictionary"),
         (("int8", {"fc": "fp32"}), "applies to 'fp16' and 'bf16'"),
-        (("fp16", None, 128), "True or False"),
     ],
 )
 def test_bad_arguments(arguments, message):

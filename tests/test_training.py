@@ -30,7 +30,7 @@ def corpus_optimizer(settings):
     if settings["kind"].endswith("SGD"):
         return tg.SGD(settings["lr"])
     arithmetic = "onnxruntime" if settings.get("adam_mode") else "pytorch"
-    return tg.AdamW(settings["lr"], settings["betas"], settings["eps"], settings["weight_decay"], arithmetic)
+    return tg.AdamW(settings["lr"], settings["betas"], settings["eps"], settings["weight_decay"], arithmetic=arithmetic)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -132,7 +132,7 @@ def lamb(o, w, g, state, t):
         (tg.SGD(0.1, momentum=0.9, nesterov=True), sgd),
         (tg.Adam(0.1, (0.8, 0.9), 1e-2, 0.1), adam),
         (tg.AdamW(0.1, (0.8, 0.9), 1e-2, 0.1), adamw),
-        (tg.AdamW(0.1, (0.8, 0.9), 1e-2, 0.1, "onnxruntime"), onnxruntime_adamw),
+        (tg.AdamW(0.1, (0.8, 0.9), 1e-2, 0.1, arithmetic="onnxruntime"), onnxruntime_adamw),
         (tg.LAMB(0.1, (0.8, 0.9), 1e-2, 0.1), lamb),
     ],
 )

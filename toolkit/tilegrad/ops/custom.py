@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.ops.custom_primitives import Function, UserGradient, UserOperator
+from tilegrad.graph import DType, is_float
+from tilegrad.ops.custom_primitives import Function, UserGradient, UserOperator, attribute_value
 from tilegrad.ops.custom_scratch import UserScratch, checked_scratch
 from tilegrad.ops.lowering import BUILT_IN_DOMAINS, LOWERINGS, OWN_DOMAIN, REQUIRED, USER_LOWERINGS
 from tilegrad.ops.operator import OPERATORS, Family, Operator, define
 from tilegrad.ops.scratch import Lifetime, declare_scratch
 from tilegrad.ops.signature import signature_terms
 
+MAX_OPERATIONS = 1_000_000  # at one point of the loops
 # Caches tell definitions apart by id(), which Python would give out again once a replaced definition was freed.
 _EVERY_DEFINITION: list[Operator] = []
 
@@ -41,6 +44,8 @@ def _require_free_name(op_type: str, domain: str | None) -> None:
 
 
 def _require_sound_letters(signature: str | None, has_shape_rule: bool, reduced: str, whole: str) -> None:
+    if signature is not None and not (isinstance(signature, str) and signature):
+        raise TilegradError(f"signature={signature!r} is not allowed. Give a string such as '...ij,j->...i'.")
     inputs, outputs = (set("".join(terms)) - {"."} for terms in signature_terms(signature or "->"))
     for argument, letters, valid in (("reduced", reduced, inputs - outputs), ("whole", whole, inputs)):
         if not isinstance(letters, str) or not valid.issuperset(letters):
@@ -50,6 +55,44 @@ def _require_sound_letters(signature: str | None, has_shape_rule: bool, reduced:
             )
     if outputs - inputs and not has_shape_rule:
         raise TilegradError(f"No input of '{signature}' has {listing(sorted(outputs - inputs))}. Add a shape= rule.")
+
+
+def _require_function(op_type: str, argument: str, given: object) -> None:
+    if given is not None and not callable(given):
+        raise TilegradError(f"The {argument} of {op_type} is a {type(given).__name__}. Give a function.")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _checked_weights(weights: Sequence[int], signature: str | None) -> tuple[int, ...]:
+    if not isinstance(weights, tuple | list) or not all(map(_is_count, weights)):
+        raise TilegradError(f"weights={weights!r} must list positions of inputs, as in [1].")
+    if signature and max(weights, default=0) >= (count := len(signature_terms(signature)[0])):
+        raise TilegradError(f"weights={weights!r} does not suit '{signature}', whose inputs are 0 to {count - 1}.")
+    return tuple(map(int, weights))
+
+
+def _checked_attributes(attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    if attributes is None:
+        return {}
+    if not isinstance(attributes, Mapping) or not all(isinstance(name, str) for name in attributes):
+        raise TilegradError(f"attributes={attributes!r} must map names to defaults, as in {{'alpha': 1.0}}.")
+    return {name: attribute_value(name, default) for name, default in attributes.items()}
+
+
+def _checked_type(dtype: DTypeLike | None) -> DType | None:
+    if dtype is None:
+        return None
+    refusal = TilegradError(f"dtype={dtype!r} is not a NumPy type of real numbers. Give one such as 'float32'.")
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise refusal from error
+    if not (found.kind in "biu" or is_float(found)) or found.itemsize > 8:
+        raise refusal
+    return found
 
 
 def register_operator(
@@ -99,30 +142,27 @@ def register_operator(
     >>> tg.run(tg.load_workload(model), {"x": np.float32([2, 3])})["y"].tolist()
     [8.0, 27.0]
     """
-    domain = "" if domain == "ai.onnx" else domain
+    domain = "" if isinstance(domain, str) and domain == "ai.onnx" else domain
     _require_free_name(op_type, domain)
     _require_sound_letters(signature, shape is not None, reduced, whole)
     extra = checked_scratch(UserScratch(saved, workspace, gradient_workspace), signature, shape is not None, reduced)
-    if not isinstance(operations, int) or operations < 1:
-        raise TilegradError(f"operations={operations!r} must be a whole number of at least 1.")
-    if not isinstance(attributes, Mapping | None):
-        raise TilegradError(f"attributes={attributes!r} must map names to defaults, as in {{'alpha': 1.0}}.")
-    if not isinstance(weights, tuple | list) or not all(isinstance(slot, int) and slot >= 0 for slot in weights):
-        raise TilegradError(f"weights={weights!r} must list positions of inputs, as in [1].")
-    try:
-        result_type = None if dtype is None else np.dtype(dtype)
-    except TypeError as error:
-        raise TilegradError(f"dtype={dtype!r} is not a NumPy type. Give one such as 'float32'.") from error
+    if not _is_count(operations) or not 1 <= operations <= MAX_OPERATIONS:
+        raise TilegradError(f"operations={operations!r} must be a whole number from 1 to {MAX_OPERATIONS:,}.")
+    slots, stated, result_type = (
+        _checked_weights(weights, signature),
+        _checked_attributes(attributes),
+        _checked_type(dtype),
+    )
+    _require_function(op_type, "gradient", gradient)
+    _require_function(op_type, "shape", shape)
 
     def register(function: Function) -> Function:
-        for argument, given in (("kernel", function), ("gradient", gradient), ("shape", shape)):
-            if given is not None and not callable(given):
-                raise TilegradError(f"The {argument} of {op_type} is a {type(given).__name__}. Give a function.")
+        _require_function(op_type, "kernel", function)
         name = f"user:{op_type}" if domain is None else f"user:{domain}:{op_type}"
-        defaults = _keywords(function) | dict(attributes or {})
+        defaults = _keywords(function) | stated
         family = Family.REDUCTION if signature or shape else Family.ELEMENTWISE
-        description = signature, shape, reduced, whole, operations, defaults, result_type, family, extra
-        forward = UserOperator(name, op_type, function, gradient, *description, tuple(weights))
+        description = signature, shape, reduced, whole, int(operations), defaults, result_type, family, extra
+        forward = UserOperator(name, op_type, function, gradient, *description, slots)
         _EVERY_DEFINITION.append(define(forward))
         declare_scratch(name, "saved value", Lifetime.SAVED, slice(-len(saved), None) if saved else slice(0))
         if gradient is None:

@@ -41,7 +41,7 @@ class UserOperator(Operator):
     weight_slots: tuple[int, ...] = ()
 
     def lower(self, call: Call) -> Sequence[Tensor]:
-        attrs = {name: _hashable(call.attr(name, default)) for name, default in self.defaults.items()}
+        attrs = {name: attribute_value(name, call.attr(name, default)) for name, default in self.defaults.items()}
         inputs = call.all_inputs()
         workspace = self.workspace(call.builder, attrs, inputs, self.extra.workspace)
         outputs = call.builder.add_many(self.name, *inputs, *workspace, **attrs)
@@ -222,11 +222,14 @@ def _windows(tile: Tile, operands: Sequence[Axes], arrays: Sequence[Array]) -> l
     return windows
 
 
-def _hashable(value: Any) -> Any:
+def attribute_value(name: str, value: Any) -> Any:
+    """In a form that hashes and goes into JSON."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, tuple | list):
-        return tuple(map(_hashable, value))
+        return tuple(attribute_value(name, item) for item in value)
     if value is None or isinstance(value, int | float | str):
         return value
-    raise TilegradError(f"an attribute is a {type(value).__name__}. Give a number, a string or a list of them.")
+    raise TilegradError(
+        f"The attribute '{name}' is a {type(value).__name__}. Give a number, a string or a list of them."
+    )

@@ -4,6 +4,8 @@ from tilegrad.training.accumulation import micro_batch_name, unroll_micro_batche
 from tilegrad.training.evaluation import evaluation_graph
 from tilegrad.training.lora import add_lora
 from tilegrad.training.optimizers import LAMB, SGD, Adam, AdamW, Optimizer
+from tilegrad.training.precision import with_precision
+from tilegrad.training.precision_policy import PrecisionPolicy
 from tilegrad.training.recomputation import with_recomputation
 from tilegrad.training.step import make_training
 
@@ -13,10 +15,12 @@ __all__ = [
     "Adam",
     "AdamW",
     "Optimizer",
+    "PrecisionPolicy",
     "add_lora",
     "evaluation_graph",
     "make_training",
     "micro_batch_name",
     "unroll_micro_batches",
+    "with_precision",
     "with_recomputation",
 ]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilegrad.graph import Graph, Node, Phase, prune
+from tilegrad.graph import Graph, Node, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.scratch import with_scratch_roles
+from tilegrad.training.arguments import is_step
 from tilegrad.training.cleanup_algebra import Edges
 from tilegrad.training.cleanup_patterns import Match, find_gelu, find_norm
 
@@ -25,7 +26,7 @@ def simplify(graph: Graph) -> Graph:
     >>> [node.op_type for node in simplify(graph).nodes]
     ['Gelu']
     """
-    if graph.gradients or any(node.phase is not Phase.FORWARD for node in graph.nodes):
+    if is_step(graph):
         return graph
     origin = graph.origin
     if origin and origin.steps[-1:] != (simplify,):
@@ -91,7 +92,7 @@ def _joint_type(edges: Edges, addition: Node, reader: Node) -> str | None:
     tensors = edges.graph.tensors
     total = tensors[addition.outputs[0]]
     stored = [tensors[name] for name in addition.inputs if name not in edges.makers and name not in edges.graph.inputs]
-    if reader.op_type == "Gelu" and [tensor.shape for tensor in stored] == [total.shape[-1:]]:
+    if (reader.op_type, reader.op) == ("Gelu", "gelu") and [tensor.shape for tensor in stored] == [total.shape[-1:]]:
         return "FastGelu" if reader.attrs["approximate"] == "tanh" else "BiasGelu"
     is_residual = not stored and all(tensors[name].shape == total.shape for name in addition.inputs)
     if reader.op_type == "LayerNormalization" and is_residual and reader.attrs.get("axes") == (total.rank - 1,):

@@ -34,7 +34,9 @@ _WEIGHT_SLOTS = {"contract": (1, 0), "conv": (1,), "conv_input_gradient": (1,)}
 _ADAPTER = "LoRA"
 
 
-def add_lora(graph: Graph, rank: int = 8, alpha: float | None = None, targets: Patterns = None, seed: int = 0) -> Graph:
+def add_lora(
+    graph: Graph, rank: int = 8, alpha: float | None = None, targets: Patterns = None, *, seed: int = 0
+) -> Graph:
     """Freeze a forward model, and put a trainable adapter beside each Conv, Gemm and MatMul that has a weight.
 
     `targets` picks some by weight, layer or node: names or glob patterns. `alpha` defaults to `rank`.

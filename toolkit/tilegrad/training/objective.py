@@ -11,6 +11,7 @@ from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import DType, Graph, Phase, Role, Shape, Tensor, is_float
 from tilegrad.ops import Builder
 from tilegrad.ops.losses import cross_entropy, pointwise_loss
+from tilegrad.training.arguments import refuse
 from tilegrad.training.edits import rename
 
 LOSS_TYPES = {
@@ -23,11 +24,15 @@ LOSS_TYPES = {
 
 def with_loss(graph: Graph, loss: str | None, output: str | None, class_axis: int, ignore_index: int | None) -> Graph:
     """The graph with the loss as its only output, and the labels or target as its last input."""
-    if loss is not None and not (isinstance(loss, str) and (loss in LOSS_TYPES or loss in graph.outputs)):
+    if not isinstance(loss, str | None):
+        refuse("loss", loss, f"Give None, the name of an output, or one of: {listing(LOSS_TYPES)}")
+    if not isinstance(output, str | None):
+        refuse("output", output, f"Give the name of one of: {listing(graph.outputs)}")
+    if loss is not None and loss not in LOSS_TYPES and loss not in graph.outputs:
         scalars = [name for name in graph.outputs if graph.tensors[name].size == 1]
-        raise TilegradError(f"loss={loss!r} is not known. {nearest(str(loss), [*LOSS_TYPES, *scalars])}")
+        raise TilegradError(f"loss={loss!r} is not known. {nearest(loss, [*LOSS_TYPES, *scalars])}")
     if output is not None and output not in graph.outputs:
-        raise TilegradError(f"output={output!r} is no output of {graph.name}. {nearest(str(output), graph.outputs)}")
+        raise TilegradError(f"output={output!r} is no output of {graph.name}. {nearest(output, graph.outputs)}")
     if loss != "cross_entropy" and (class_axis != 1 or ignore_index is not None):
         raise TilegradError(f"class_axis and ignore_index belong to cross_entropy, not loss={loss!r}. Leave them out.")
     if loss is None or loss not in LOSS_TYPES:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tilegrad.ops import Builder
 from tilegrad.ops.operator import working_dtype
 from tilegrad.ops.optimizers import adam_update, clip_factor, lamb_update, sgd_update
 from tilegrad.parser.weights import Filled
-from tilegrad.training.arguments import checked_number
+from tilegrad.training.arguments import checked_flag, checked_number, refuse
 from tilegrad.training.edits import set_role
 
 
@@ -57,8 +58,7 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         self._check("lr", "momentum", "dampening", "weight_decay")
-        if not isinstance(self.nesterov, bool):
-            raise TilegradError(f"SGD's nesterov={self.nesterov!r} is not allowed. Give True or False.")
+        object.__setattr__(self, "nesterov", checked_flag("SGD's nesterov", self.nesterov))
         if self.nesterov and (not self.momentum or self.dampening):
             raise TilegradError("SGD's nesterov=True needs a momentum above 0 and no dampening. Change those.")
 
@@ -93,7 +93,7 @@ class _WithMoments(Optimizer):
         self._check("lr", "eps", "weight_decay")
         label = f"{type(self).__name__}'s betas"
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise TilegradError(f"{label}={self.betas!r} is not allowed. Give two numbers, such as (0.9, 0.999).")
+            refuse(label, self.betas, "Give two numbers, such as (0.9, 0.999)")
         betas = tuple(checked_number(f"{label}[{i}]", beta, below=1) for i, beta in enumerate(self.betas))
         object.__setattr__(self, "betas", betas)
 
@@ -101,18 +101,15 @@ class _WithMoments(Optimizer):
     def state_names(self) -> tuple[str, ...]:
         return ("first_moment", "second_moment")
 
-    @property
-    def _mode(self) -> str:
-        return "adam"
-
     def update(
         self, builder: Builder, weight: Tensor, gradient: Tensor, state: Sequence[Tensor], rate: Tensor, step: Tensor
     ) -> tuple[Tensor, ...]:
-        operands, (beta1, beta2) = (weight, gradient, state[0], state[1], rate, step), self.betas
-        eps, decay, mode = self.eps, self.weight_decay, self._mode
-        if mode == "lamb":
-            return lamb_update(builder, *operands, beta1=beta1, beta2=beta2, epsilon=eps, weight_decay=decay)
-        return adam_update(builder, *operands, beta1=beta1, beta2=beta2, epsilon=eps, weight_decay=decay, mode=mode)
+        settings = {"beta1": self.betas[0], "beta2": self.betas[1], "epsilon": self.eps}
+        return self._rule(builder, weight, gradient, *state, rate, step, weight_decay=self.weight_decay, **settings)
+
+    @property
+    def _rule(self) -> Callable[..., tuple[Tensor, ...]]:
+        return partial(adam_update, mode="adam")
 
 
 @dataclass(frozen=True)
@@ -133,6 +130,7 @@ class AdamW(_WithMoments):
     """
 
     weight_decay: float = 1e-2
+    _: KW_ONLY
     arithmetic: str = "pytorch"
 
     def __post_init__(self) -> None:
@@ -140,8 +138,8 @@ class AdamW(_WithMoments):
         require_choice("AdamW's arithmetic", self.arithmetic, ("pytorch", "onnxruntime"))
 
     @property
-    def _mode(self) -> str:
-        return "adamw" if self.arithmetic == "pytorch" else "onnxruntime"
+    def _rule(self) -> Callable[..., tuple[Tensor, ...]]:
+        return partial(adam_update, mode="adamw" if self.arithmetic == "pytorch" else "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -155,8 +153,8 @@ class LAMB(_WithMoments):
     eps: float = 1e-6
 
     @property
-    def _mode(self) -> str:
-        return "lamb"
+    def _rule(self) -> Callable[..., tuple[Tensor, ...]]:
+        return lamb_update
 
 
 def add_updates(

@@ -13,12 +13,12 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import DType, Graph, Phase, ancestors, is_float, prune
 from tilegrad.ops import Builder, Family
 from tilegrad.ops.operator import family_of
-from tilegrad.training.arguments import require_graph
+from tilegrad.training.arguments import checked_flag, require_graph
 from tilegrad.training.edits import origin_after
-from tilegrad.training.precision_passes import ARITHMETIC, FLOAT32, Passes, append, retype
+from tilegrad.training.precision_passes import Passes
 from tilegrad.training.precision_policy import PrecisionPolicy
 from tilegrad.training.precision_update import Update, check_gradients, scale_seeds
-from tilegrad.training.precision_values import Converted
+from tilegrad.training.precision_values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype
 
 PRECISIONS = ("fp32", "fp16", "bf16", "tf32", "int8")
 _HALF_TYPES: dict[str, DType] = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
@@ -29,6 +29,7 @@ def with_precision(
     step: Graph,
     precision: str,
     policy: PrecisionPolicy | Mapping[str, str] | None = None,
+    *,
     loss_scaling: bool = True,
 ) -> Graph:
     """A training step or a forward graph in "fp32", "fp16" or "bf16", or for costing only in "tf32" or "int8".
@@ -45,8 +46,7 @@ def with_precision(
     """
     require_graph("with_precision", step)
     require_choice("precision", precision, PRECISIONS)
-    if not isinstance(loss_scaling, bool):
-        raise TilegradError(f"loss_scaling={loss_scaling!r} is not allowed. Give True or False.")
+    loss_scaling = checked_flag("loss_scaling", loss_scaling)
     policy = policy if isinstance(policy, PrecisionPolicy) else PrecisionPolicy(policy)
     if policy.rules and precision not in _HALF_TYPES:
         raise TilegradError(f"A policy applies to 'fp16' and 'bf16', not to precision={precision!r}. Leave it out.")
@@ -110,16 +110,10 @@ class Conversion:
 def conversion_of(graph: Graph) -> Conversion:
     """What gave a graph its precision. A saved graph no longer knows its policy."""
     steps = graph.origin.steps if graph.origin else ()
-    found = [step for step in steps if isinstance(step, Conversion)]
-    return (
-        found[-1]
-        if found
-        else Conversion(
-            graph.precision,
-            PrecisionPolicy(),
-            graph.finite is not None or graph.precision not in _HALF_TYPES or not graph.gradients,
-        )
-    )
+    if found := [step for step in steps if isinstance(step, Conversion)]:
+        return found[-1]
+    is_unscaled = graph.precision in _HALF_TYPES and bool(graph.gradients) and graph.finite is None
+    return Conversion(graph.precision, PrecisionPolicy(), not is_unscaled)
 
 
 def _uniform(graph: Graph, dtype: DType) -> Graph:
@@ -131,7 +125,7 @@ def _uniform(graph: Graph, dtype: DType) -> Graph:
     for name in changed:
         retype(builder, name, dtype)
     for node in graph.nodes:
-        append(builder, node)
+        append_retyped(builder, node)
     return builder.finish()
 
 

@@ -4,41 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from tilegrad.graph import DType, Graph, Node, Phase, Role, Tensor, consumers, descendants, is_float
 from tilegrad.ops import OPERATORS, Builder, Family
 from tilegrad.ops.operator import family_of, is_view
-from tilegrad.training.precision_values import Converted, with_safe_masks
+from tilegrad.training.precision_values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype, with_safe_masks
 
-FLOAT32 = np.dtype(np.float32)
-ARITHMETIC = "arithmetic"  # the attribute of a product that is not costed in its first operand's type
-_UNROUNDED = {"half_softmax": "softmax", "half_sum_exp": "sum_exp"}  # ONNX's float16 forms round at every step
 _TAKE_CONSTANTS_LITERALLY = ("div", "divisor_grad", "clip", "clip_grad")
 
 
-def retype(builder: Builder, name: str, dtype: DType) -> None:
-    if builder.tensors[name].dtype != dtype:
-        builder.tensors[name] = replace(builder.tensors[name], dtype=dtype)
-        if name in builder.values:
-            builder.values[name] = Converted(builder.values[name], dtype)
-
-
-def append(builder: Builder, node: Node) -> None:
-    """Add a node whose tensors have their new types, with attributes that agree with them."""
-    result = builder.tensors[node.outputs[0]]
-    if node.op in _UNROUNDED:
-        node = replace(node, op=_UNROUNDED[node.op])
-    elif node.op == "cast" and builder.tensors[node.inputs[0]].dtype == result.dtype:
-        node = replace(node, op="reshape", attrs={"shape": result.shape})
-    elif node.op == "cast":
-        node = replace(node, attrs={"dtype": result.dtype.name})
-    builder.nodes.append(node)
-
-
-def seeds_of(graph: Graph, nodes: Sequence[Node]) -> list[str]:
+def _seeds_of(graph: Graph, nodes: Sequence[Node]) -> list[str]:
     """The tensors that the backward pass starts from."""
     made = {name for node in nodes for name in node.outputs}
     read = dict.fromkeys(name for node in nodes if node.phase is not Phase.FORWARD for name in node.inputs)
@@ -58,8 +35,9 @@ class Passes:
     ) -> None:
         self.builder, self.graph, self.nodes, self.half, self.decisions = builder, graph, nodes, half, decisions
         self.floats = {name for name, tensor in graph.tensors.items() if is_float(tensor.dtype)}
+        self.gradients = set(graph.gradients.values())
         self.readers = consumers(nodes)
-        self.seeds = seeds_of(graph, nodes)
+        self.seeds = _seeds_of(graph, nodes)
         self.weights = self.floats.intersection(graph.parameters)
         fed = [name for name in graph.inputs if name in self.floats and graph.tensors[name].role is Role.INPUT]
         self.targets = self._targets(fed)
@@ -119,8 +97,7 @@ class Passes:
 
     def _wanted_half(self) -> set[str]:
         """Gradients of parameters, and tensors that all their readers would round or could as well read rounded."""
-        gradients = self._gradients
-        narrow, needed_wide = set(gradients), {self.graph.loss}
+        narrow, needed_wide = set(self.gradients), {self.graph.loss}
         for node in reversed(self.nodes):
             results = [name for name in node.outputs if name in self.floats]
             for name in node.inputs:
@@ -133,7 +110,7 @@ class Passes:
                     takes_half = family_of(node) is Family.PRODUCT or (is_table and self.wide.isdisjoint(results))
                 if takes_half and name not in needed_wide:
                     narrow.add(name)
-                elif not takes_half and name not in gradients:
+                elif not takes_half and name not in self.gradients:
                     needed_wide.add(name)
                     narrow.discard(name)
         return narrow
@@ -168,7 +145,7 @@ class Passes:
                 node = replace(node, attrs={**node.attrs, ARITHMETIC: "fp32"})
             else:
                 node = self._with_inputs_as(node, self.half)
-        append(builder, node)
+        append_retyped(builder, node)
 
     def _size(self, name: str) -> int:
         return self.stored_size.get(name, self.builder.tensors[name].size)
@@ -177,7 +154,7 @@ class Passes:
         graph, family, size = self.graph, family_of(node), self.graph.tensors[name].size
         if name == graph.loss:
             return True
-        if name in self._gradients:
+        if name in self.gradients:
             return False
         if family is Family.VIEW:
             is_half = any(tensor.dtype == self.half for tensor in operands) or self._is_half_tensors_gradient(name)
@@ -198,10 +175,6 @@ class Passes:
         # A function of statistics is one too. It ends where it meets an activation.
         full = [t.dtype for t in operands if self._size(t.name) >= size and t.name in self.varying]
         return family is not Family.PRODUCT and bool(full) and self.half not in full
-
-    @cached_property
-    def _gradients(self) -> set[str]:
-        return set(self.graph.gradients.values())
 
     def _is_half_tensors_gradient(self, name: str) -> bool:
         """Imported graphs name the gradient of `x` as `x_grad`. Autocast gives it the type of `x`."""

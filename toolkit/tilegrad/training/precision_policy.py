@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from tilegrad.errors import TilegradError, nearest, require_choice
 from tilegrad.graph import Graph, Node, Phase
+from tilegrad.training.arguments import refuse
 
 _CHOICES = ("fp32", "half", "fp16", "bf16")
 _COPY_NUMBER = re.compile(r"@\d+$")  # of a micro-batch
@@ -30,10 +31,7 @@ class PrecisionPolicy:
 
     def __init__(self, rules: Mapping[str, str] | None = None) -> None:
         if rules is not None and not (isinstance(rules, Mapping) and all(isinstance(key, str) for key in rules)):
-            raise TilegradError(
-                f"policy={rules!r} is not allowed. Give a dictionary by operator type or node name, such as "
-                "{'Softmax': 'fp32'}."
-            )
+            refuse("policy", rules, "Give a dictionary by operator type or node name, such as {'Softmax': 'fp32'}")
         for pattern, choice in (rules or {}).items():
             require_choice(f"policy[{pattern!r}]", choice, _CHOICES)
         object.__setattr__(self, "rules", tuple((rules or {}).items()))

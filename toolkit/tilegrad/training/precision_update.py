@@ -12,8 +12,7 @@ from tilegrad.ops import Builder, Family
 from tilegrad.ops.operator import family_of, is_view
 from tilegrad.ops.scaling import KEPT_SLOTS, guarded
 from tilegrad.training.edits import redirect_last, renamed_node, set_role
-from tilegrad.training.precision_passes import FLOAT32, append, retype
-from tilegrad.training.precision_values import Converted
+from tilegrad.training.precision_values import FLOAT32, Converted, append_retyped, retype
 
 
 def scale_seeds(builder: Builder, graph: Graph, seeds: Sequence[str]) -> Tensor:
@@ -85,7 +84,7 @@ class Update:
         unguarded = [name for name in states if self.finite and kept.get(name) != stored[name]]
         finals = {name: self._twin(name, Role.MASTER) if states[name] in self.masters else name for name in states}
         results = finals | {name: self._twin(name, Role.SCRATCH) for name in unguarded}
-        append(builder, replace(node, outputs=tuple(results.get(name, name) for name in node.outputs)))
+        append_retyped(builder, replace(node, outputs=tuple(results.get(name, name) for name in node.outputs)))
         for name, state in states.items():
             if self.finite and name in unguarded:
                 builder.source, builder.op_type = node.source, node.op_type

@@ -1,13 +1,17 @@
-"""Stored values in another type, converted only when something runs."""
+"""Gives a tensor or a node another type. Stored values are converted only when something runs."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilegrad.graph import Array, DType, Value
+from tilegrad.graph import Array, DType, Node, Value
+from tilegrad.ops import Builder
 
+FLOAT32 = np.dtype(np.float32)
+ARITHMETIC = "arithmetic"  # the attribute of a product that is not costed in its first operand's type
+_UNROUNDED = {"half_softmax": "softmax", "half_sum_exp": "sum_exp"}  # ONNX's float16 forms round at every step
 SMALLEST_POSITIVE_MASK = 1e8  # as in `scores - 1e9 * mask`; smaller positive constants are taken at their word
 
 
@@ -36,3 +40,22 @@ def with_safe_masks(values: Array, half: DType) -> Array:
     limit = float(np.nextafter(half.type(np.inf), half.type(0))) / 2
     is_mask = np.isfinite(values) & ((values < -limit) | (values > max(limit, SMALLEST_POSITIVE_MASK)))
     return np.where(is_mask, np.copysign(limit, values), values)
+
+
+def retype(builder: Builder, name: str, dtype: DType) -> None:
+    if builder.tensors[name].dtype != dtype:
+        builder.tensors[name] = replace(builder.tensors[name], dtype=dtype)
+        if name in builder.values:
+            builder.values[name] = Converted(builder.values[name], dtype)
+
+
+def append_retyped(builder: Builder, node: Node) -> None:
+    """Add a node whose tensors have their new types, with attributes that agree with them."""
+    result = builder.tensors[node.outputs[0]]
+    if node.op in _UNROUNDED:
+        node = replace(node, op=_UNROUNDED[node.op])
+    elif node.op == "cast" and builder.tensors[node.inputs[0]].dtype == result.dtype:
+        node = replace(node, op="reshape", attrs={"shape": result.shape})
+    elif node.op == "cast":
+        node = replace(node, attrs={"dtype": result.dtype.name})
+    builder.nodes.append(node)

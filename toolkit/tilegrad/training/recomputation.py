@@ -10,10 +10,11 @@ from tilegrad.errors import TilegradError, nearest
 from tilegrad.graph import Graph, Node, Phase, Role, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.operator import is_view
+from tilegrad.training.arguments import checked_names, is_step, require_graph
 from tilegrad.training.edits import origin_after, renamed_node
 
 
-def with_recomputation(step: Graph, tensors: Iterable[str]) -> Graph:
+def with_recomputation(step: Graph, tensors: str | Iterable[str]) -> Graph:
     """The step with `tensors`, results of forward nodes, made a second time just before the backward pass reads them.
 
     The copies run the same kernels on the same inputs, so gradients do not change by a bit: a dropout mask comes from
@@ -25,7 +26,10 @@ def with_recomputation(step: Graph, tensors: Iterable[str]) -> Graph:
     >>> [node.op for node in tg.with_recomputation(step, hidden).nodes if node.phase == "recompute"]
     ['relu']
     """
-    chosen = frozenset([tensors] if isinstance(tensors, str) else tensors)
+    require_graph("with_recomputation", step)
+    chosen = frozenset(checked_names("tensors", tensors, "a tensor's name"))
+    if chosen and not is_step(step):
+        raise TilegradError(f"{step.name} has no backward pass to recompute anything for. Call make_training first.")
     forward = {name for node in step.nodes if node.phase is Phase.FORWARD for name in node.outputs}
     if unknown := sorted(chosen - forward):
         raise TilegradError(f"No forward node of {step.name} makes '{unknown[0]}'. {nearest(unknown[0], forward)}")

@@ -9,11 +9,19 @@ from functools import partial
 import numpy as np
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.graph import Graph, Role, Tensor, prune
+from tilegrad.graph import Graph, Role, Tensor, descendants, is_float, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.scratch import with_scratch_roles
 from tilegrad.training import cleanup
-from tilegrad.training.arguments import Patterns, checked_integer, checked_number, checked_patterns, require_forward
+from tilegrad.training.arguments import (
+    Patterns,
+    checked_flag,
+    checked_integer,
+    checked_number,
+    checked_patterns,
+    refuse,
+    require_forward,
+)
 from tilegrad.training.autodiff import differentiate
 from tilegrad.training.edits import origin_after, rename, set_role
 from tilegrad.training.objective import with_loss
@@ -50,7 +58,7 @@ def make_training(
     ('target', ('loss',))
     """
     require_forward("make_training", graph)
-    graph = graph if simplify else cleanup.unsimplified(graph)
+    simplify = checked_flag("simplify", simplify)
     _check_optimizer(optimizer, clip_norm)
     trainable, frozen = checked_patterns("trainable", trainable), checked_patterns("frozen", frozen)
     clip_norm = None if clip_norm is None else checked_number("clip_norm", clip_norm, positive=True)
@@ -70,12 +78,13 @@ def make_training(
         simplify=simplify,
     )
 
+    graph = graph if simplify else cleanup.unsimplified(graph)
     chosen = choose_trainable(graph, trainable, frozen)
     forward = _with_parameters(graph, chosen)
     forward = with_loss(cleanup.simplify(forward) if simplify else forward, loss, output, class_axis, ignore_index)
     builder = Builder(forward)
     gradients = _add_backward(builder, forward, chosen)
-    builder.notes += _notes(graph, chosen, gradients)
+    builder.notes += _notes(graph, chosen, gradients) + _quantisation_notes(forward, chosen)
     learning_rate = add_updates(builder, optimizer, gradients, clip_norm) if optimizer else None
     names = {parameter: gradient.name for parameter, gradient in gradients.items()}
     step = builder.finish(
@@ -92,9 +101,7 @@ def make_training(
 
 def _check_optimizer(optimizer: object, clip_norm: float | None) -> None:
     if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TilegradError(
-            f"optimizer={optimizer!r} is not allowed. Pass tg.SGD(), tg.Adam(), tg.AdamW(), tg.LAMB() or None."
-        )
+        refuse("optimizer", optimizer, "Pass tg.SGD(), tg.Adam(), tg.AdamW(), tg.LAMB() or None")
     if optimizer is None and clip_norm is not None:
         raise TilegradError("clip_norm acts on the update, and optimizer=None has none. Leave one of the two out.")
 
@@ -147,4 +154,19 @@ def _notes(graph: Graph, chosen: Sequence[str], gradients: Mapping[str, Tensor])
         f"{finding}: {listing(names, 6)} ({graph.count(tuple(names)):,} elements)."
         for finding, names in findings.items()
         if names
+    ]
+
+
+def _quantisation_notes(forward: Graph, chosen: Sequence[str]) -> list[str]:
+    """The step of a quantised model lacks most of its backward pass, and would otherwise just look cheap."""
+    sources = {}
+    for node in descendants(forward.nodes, chosen):
+        given, made = (forward.tensors[names[0]].dtype for names in (node.inputs, node.outputs))
+        if is_float(given) and made.kind in "iu" and made.itemsize <= 2:
+            sources[node.source] = None
+    if not sources:
+        return []
+    return [
+        f"No gradient passes through the integers of these nodes: {listing(sources, 3)}. For the whole backward "
+        "pass, use the model from before it was quantised."
     ]
