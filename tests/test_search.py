@@ -74,8 +74,8 @@ def test_a_number_is_a_position_among_cores_with_names_of_their_own():
     assert set(tg.analyze(small_step(), renamed, mapping={"default": {"cores": [1]}}).tasks.core) == {"tile1"}
 
 
-@pytest.mark.parametrize("seed", [124, 154, 194])
-def test_an_exported_mapping_keeps_the_primitives_of_one_node_on_their_own_cores(seed):
+@pytest.mark.parametrize("seed", [154, 194, 318])
+def test_an_exported_mapping_gives_back_its_stacks_and_the_cores_of_each_primitive(seed):
     step, accelerator = random_step(seed), random_chip(seed)
     for options in ({"fusion": "off"}, {"objective": "energy"}, {}):
         first = tg.analyze(step, accelerator, **options)

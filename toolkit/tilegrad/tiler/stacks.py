@@ -35,7 +35,8 @@ class Stacker:
         self.large_bytes, self.one_memory_bytes = pool.pooled_bytes / 3, pool.capacity_bytes[Slot.SECOND]
 
     def _room_bytes(self, group: Group) -> int:
-        pools = self.fuser.pools_for(group.nodes)
+        # An exported mapping pins the cores that were chosen after its stacks were sized, and must give those again.
+        pools = self.fuser.pools if self.fuser.pins.strategy.tuning_is_given else self.fuser.pools_for(group.nodes)
         return max((pool.pooled_bytes for pool in pools if pool.takes(group.pattern)), default=1)
 
     def stacks(self, groups: Sequence[Group]) -> list[Stack]:
