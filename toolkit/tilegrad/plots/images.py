@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 import plotly.io as pio
 
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.files import write_atomically
+from tilegrad.files.writing import checked_path, write_atomically
 from tilegrad.plots.arguments import whole_number
 
 
@@ -24,7 +24,7 @@ def save_figure(figure: go.Figure, path: str | os.PathLike[str], *, width: int =
     if not isinstance(figure, go.Figure | go.FigureWidget):
         raise TilegradError(f"save_figure takes a figure, such as result.gantt(), not a {type(figure).__name__}.")
     width = whole_number("width", width, least=10)  # Plotly's least
-    suffix = Path(path).suffix.lower()
+    suffix = checked_path(path).suffix.lower()
     require_choice("The file's ending", suffix, (".png", ".svg"))
     if importlib.util.find_spec("kaleido") is None:
         raise TilegradError("Kaleido, which draws images, is not installed. Install it with: pip install kaleido")
