@@ -9,6 +9,7 @@ import pytest
 
 import tilegrad as tg
 from support import shared
+from tilegrad.backend.scaling import scale_range
 
 POLICIES = pytest.mark.parametrize("policy", ["skip", "retry"])
 RANDOM = np.random.default_rng(0)
@@ -231,7 +232,7 @@ def test_a_model_exported_in_fp16_is_scaled_by_default():
 
 def test_defaults_and_bounds():
     assert [tg.Trainer(step_of(precision=name)).scale for name in ("fp32", "bf16", "fp16")] == [1, 1, 65536]
-    assert (tg.LossScale(0.25).floor, tg.LossScale(2**40).ceiling) == (0.25, 2**40)
+    assert [scale_range(tg.LossScale(initial)) for initial in (0.25, 2**40)] == [(0.25, 2**24), (1, 2**40)]
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def _budget_bytes(written: str | None) -> int | None:
 
 def _analyze(options: argparse.Namespace) -> None:
     dims, budget_bytes = _dims(options.dim), _budget_bytes(options.memory_budget)
-    from tilegrad.analysis.storage import plain_number
+    from tilegrad.files.stored import plain_number
     from tilegrad.parser import UnboundDimensionsError
 
     with warnings.catch_warnings(record=True) as findings:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from tilegrad.analysis.result import COLUMNS, Result
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.files import write_atomically
+from tilegrad.files.writing import checked_path, made_folder, write_atomically
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _TRACED = (
@@ -31,7 +32,7 @@ def _events(result: Result) -> Iterator[dict[str, Any]]:
     ns_per_cycle, thread = 1e9 / result.summary["clock_hz"], 0
     for process, (title, table, lane, name, details) in enumerate(_TRACED, 1):
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
-        for label, rows in getattr(result, table).sort_values("start_cycle").groupby(lane):
+        for label, rows in getattr(result, table).sort_values("start_cycle", kind="stable").groupby(lane):
             thread += 1
             place = {"pid": process, "tid": len(_TRACED) + thread}
             yield {"ph": "M", "name": "thread_name", **place, "args": {"name": label}}
@@ -45,11 +46,7 @@ def _events(result: Result) -> Iterator[dict[str, Any]]:
 
 def write_tables(result: Result, folder: str | os.PathLike[str], file_format: str) -> list[Path]:
     require_choice("format", file_format, ("csv", "parquet"))
-    target = Path(folder).expanduser()
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise TilegradError(f"{target} cannot be a folder: {error.strerror}. Choose another.") from None
+    target = made_folder(folder)
     names = {"workload": result.workload, "accelerator": result.accelerator}
     tables = {
         "summary": pd.DataFrame([{**names, **result.summary}]),
@@ -68,16 +65,40 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
     ...     save_table(pd.DataFrame({"node": ["=1+1"]}), f"{folder}/t.csv").read_text("utf-8-sig").split()
     ['node', "'=1+1"]
     """
-    suffix = Path(path).suffix.lower()
+    if not isinstance(table, pd.DataFrame):
+        raise TilegradError(f"save_table takes a pandas DataFrame and then a path, not a {type(table).__name__}.")
+    suffix = checked_path(path).suffix.lower()
     require_choice("The file's ending", suffix, (".csv", ".parquet"))
-    table = table if isinstance(table.index, pd.RangeIndex) or table.index.name is None else table.reset_index()
-    if suffix == ".csv":
-        safe = table.rename(columns=_as_text).apply(
-            lambda c: c if pd.api.types.is_numeric_dtype(c) else c.map(_as_text)
-        )
-        return write_atomically(path, safe.to_csv(index=False).encode("utf-8-sig"))  # the mark tells Excel it is UTF-8
+    flat = _flat(table)
+    try:
+        content = _as_csv(flat) if suffix == ".csv" else _as_parquet(flat)
+    except (pa.ArrowException, UnicodeError) as error:
+        raise TilegradError(f"The table cannot be written as {suffix} ({error}). Use numbers and text.") from None
+    return write_atomically(path, content)
+
+
+def _flat(table: pd.DataFrame) -> pd.DataFrame:
+    """An index that is more than row numbers becomes columns, and each column gets one name, as text."""
+    is_numbering = table.index.names == [None] and pd.api.types.is_integer_dtype(table.index)
+    table = table.reset_index(drop=is_numbering, allow_duplicates=True)
+    names = [" ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in table.columns]
+    return table.set_axis(names, axis="columns")
+
+
+def _as_csv(table: pd.DataFrame) -> bytes:
+    safe = table.rename(columns=_as_text)
+    for position, (_, values) in enumerate(table.items()):
+        if not pd.api.types.is_numeric_dtype(values):
+            safe.isetitem(position, pd.Series(map(_as_text, values), dtype=object).array)
+    return safe.to_csv(index=False).encode("utf-8-sig")  # the mark tells Excel that it is UTF-8
+
+
+def _as_parquet(table: pd.DataFrame) -> bytes:
+    if not table.columns.is_unique:
+        twice = table.columns[table.columns.duplicated()][0]
+        raise TilegradError(f"The table has two columns named '{twice}', which Parquet cannot hold. Rename one.")
     mixed = [name for name in table if table[name].dtype == object]  # Parquet wants one type a column
-    return write_atomically(path, table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False))
+    return table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
 
 
 def _as_text(value: Any) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
@@ -35,6 +36,26 @@ _COLUMN_NAMES = {
 }
 # Each table of a result, with the columns that it has at least.
 COLUMNS = {table: tuple(names.split()) for table, names in _COLUMN_NAMES.items()}
+_TEXT = "node op_type phase group core fused tile loop_nest tensor link source target kind role memory region component"
+_FRACTIONS = "cycles energy_j compute_cycles peak_macs_per_cycle bytes_per_cycle stall_cycles read_cycles write_cycles"
+_FLAGS = "streamed offchip writes single_port"
+_DTYPES = {
+    column: dtype
+    for dtype, columns in (("str", _TEXT), ("float64", _FRACTIONS), ("bool", _FLAGS))
+    for column in columns.split()
+}
+
+
+def column_dtype(column: str) -> str:
+    """A column's name decides its type, in any table."""
+    return _DTYPES.get(column, "int64")
+
+
+class Saved(NamedTuple):
+    """What was worked out from a schedule before the result went to a file."""
+
+    mapping: dict[str, Any] | None = None
+    advice: tuple[str, pd.DataFrame] | None = None  # with the trials that it rests on
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,26 +82,45 @@ class Result:
     energy: pd.DataFrame
     notes: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()  # nodes whose results reach no output or state update
-    schedule: Schedule | None = None  # for replay; not saved
-    step: Graph | None = None  # the graph that was costed, with the recomputation chosen for a budget; not saved
+    # A result read from a file has neither of these.
+    schedule: Schedule | None = None  # for `verify`; its contents may change in any release
+    step: Graph | None = None  # the graph that was costed, with the recomputation chosen for a budget
+    _saved: Saved = field(default_factory=Saved, kw_only=True)
+    _explanations: list[Explanation] = field(default_factory=list, init=False)  # the last, whose advice `save` keeps
 
     def gantt(self, window: tuple[float, float] | None = None) -> Figure:
         """A lane for each core and used link. `window` is a range of cycles to show in more detail."""
-        from tilegrad.plots import gantt
+        from tilegrad.plots.timeline import gantt
 
         return gantt(self, window)
 
     def memory_plot(self, memory: str | None = None, window: tuple[float, float] | None = None) -> Figure:
         """Bytes live in one memory over time, stacked by role. The off-chip memory is the default."""
-        from tilegrad.plots import memory_plot
+        from tilegrad.plots.memory import memory_plot
 
         return memory_plot(self, memory, window)
+
+    def address_map(self, memory: str | None = None, window: tuple[float, float] | None = None) -> Figure:
+        """Each buffer of one memory over its cycles and addresses, by role. The off-chip memory is the default."""
+        from tilegrad.plots.addresses import address_map
+
+        return address_map(self, memory, window)
+
+    def live_at(self, cycle: float | None = None, memory: str | None = None) -> pd.DataFrame:
+        """The buffers live at a cycle, largest first. The defaults are the off-chip memory and its fullest cycle."""
+        from tilegrad.analysis.occupancy import live_at
+
+        return live_at(self, cycle, memory)
 
     def explain(self) -> Explanation:
         """What bounds the step, its critical path, and the hardware change that would help most."""
         from tilegrad.analysis.explanation import Explanation
 
-        return Explanation(self)
+        explanation = Explanation(self)
+        if measured := measured_advice(self):
+            explanation.advice, explanation.trials = measured
+        self._explanations[:] = [explanation]
+        return explanation
 
     def roofline(self) -> Figure:
         """A point for each group with MACs, under the roofs of compute and off-chip bandwidth."""
@@ -96,7 +136,7 @@ class Result:
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML file that opens offline."""
-        from tilegrad.plots import write_report
+        from tilegrad.plots.report import write_report
 
         return write_report(self, path)
 
@@ -113,7 +153,7 @@ class Result:
         return write_tables(self, folder, format)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the summary and tables to one file, which `tilegrad.load_result` reads."""
+        """Write the summary, tables and mapping to one file, which `tilegrad.load_result` reads."""
         from tilegrad.analysis.storage import save_result
 
         return save_result(self, path)
@@ -123,9 +163,11 @@ class Result:
         """The chosen cores, splits and groups. Edit it or save it, and pass it back as `analyze(mapping=...)`."""
         from tilegrad.analysis.mapping import exported
 
-        if self.schedule is None:
-            raise TilegradError("A result read from a file has its tables but no mapping. Analyse the step again.")
-        return exported(self.schedule.tiling, self.step or self.schedule.tiling.graph)
+        if self.schedule is not None:
+            return exported(self.schedule.tiling, self.step or self.schedule.tiling.graph)
+        if self._saved.mapping is None:
+            raise TilegradError(f"{self.title} has its tables but no mapping. Analyse the step again.")
+        return deepcopy(self._saved.mapping)
 
     @property
     def title(self) -> str:
@@ -159,18 +201,14 @@ class Result:
         return f"<Result {self.title}: {', '.join(figure for _, figure, _ in self.headlines()[:3])}>"
 
     def _repr_html_(self) -> str:
-        from tilegrad.plots import summary_html
+        from tilegrad.plots.summary import summary_html
 
         return summary_html(self)
 
-    def address_map(self, memory: str | None = None, window: tuple[float, float] | None = None) -> Figure:
-        """Each buffer of one memory over its cycles and addresses, by role. The off-chip memory is the default."""
-        from tilegrad.plots import address_map
 
-        return address_map(self, memory, window)
-
-    def live_at(self, cycle: float | None = None, memory: str | None = None) -> pd.DataFrame:
-        """The buffers live at a cycle, largest first. The defaults are the off-chip memory and its fullest cycle."""
-        from tilegrad.analysis.occupancy import live_at
-
-        return live_at(self, cycle, memory)
+def measured_advice(result: Result) -> tuple[str, pd.DataFrame] | None:
+    """The advice and its trials, if they are known. They take several analyses, so this never works them out."""
+    for explanation in result._explanations if result.schedule is not None else ():
+        if "trials" in vars(explanation):
+            return explanation.advice, explanation.trials
+    return result._saved.advice

@@ -1,55 +1,118 @@
-"""A result on disk: a zip archive of a JSON manifest and a Parquet file a table. Loading one runs no code."""
+"""A result on disk. docs/saving.md describes the format."""
 
 from __future__ import annotations
 
-import io
-import json
 import os
-import zipfile
-import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue
 
-from tilegrad.analysis.result import COLUMNS, Result
+from tilegrad.analysis.advice import TRIAL_COLUMNS
+from tilegrad.analysis.result import COLUMNS, Result, Saved, column_dtype, measured_advice
+from tilegrad.analysis.stored_tables import StoredTable, packed, unpacked
 from tilegrad.errors import TilegradError
-from tilegrad.files import write_atomically
+from tilegrad.files.archives import open_archive, write_archive
+from tilegrad.files.stored import Format, Header, Record, first_fault
 
-FORMAT = "tilegrad result"
-FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+RESULT = Format("tilegrad result", 1, "Result.save")
+_FURTHER_COLUMNS = {
+    "tasks": ("stall_cycles", "group_number"),
+    "memories": ("read_cycles", "write_cycles", "single_port"),
+}
+# The table in which each key is listed once, and the columns that refer to it.
+_REFERENCES = {
+    ("tasks", "task"): (("dependencies", "producer"), ("dependencies", "consumer"), ("accesses", "task")),
+    ("buffers", "buffer"): (("accesses", "buffer"), ("transfers", "source_buffer"), ("transfers", "target_buffer")),
+    ("memories", "memory"): (("buffers", "memory"),),
+    ("channels", "link"): (("transfers", "link"),),
+}
+_LARGEST, _SLOWEST = 1e36, 1e-36  # far past any real figure, and their products stay finite
+
+_Count = Annotated[int, Field(ge=0, le=int(_LARGEST))]
+_Amount = Annotated[float, Field(ge=0, le=_LARGEST)]
+_Rate = Annotated[float, Field(ge=_SLOWEST, le=_LARGEST)]
 
 
-def plain_number(value: object) -> object:
-    """The `default` hook that lets `json` write NumPy scalars."""
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TilegradError(f"The summary holds a {type(value).__name__}, which JSON cannot. Use numbers and text.")
+class _Summary(Record):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, bool | _Count | float]  # those of a later release
+
+    latency_cycles: Annotated[int, Field(ge=0, lt=2**63)]
+    latency_s: _Amount
+    energy_j: _Amount
+    lower_bound_cycles: _Count
+    macs: _Count
+    parameters: _Count
+    trainable_parameters: _Count
+    offchip_bytes: _Count
+    peak_memory_bytes: _Count
+    fits: bool
+    saved_for_backward_bytes: _Count
+    clock_hz: _Rate
+    offchip_capacity_bytes: _Count
+    peak_macs_per_cycle: _Amount
+    offchip_bytes_per_cycle: _Rate
+
+
+def _checked_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """The dictionary itself is kept, for its order and its types."""
+    _Summary.model_validate(summary)
+    return summary
+
+
+StoredSummary = Annotated[dict[str, Any], AfterValidator(_checked_summary)]
+
+
+class _Trial(Record):
+    change: str
+    latency_cycles: _Count | _Amount | None
+    speedup: _Amount | None
+    fields: dict[str, str | int]
+    error: str | None
+
+
+class _Advice(Record):
+    text: str
+    trials: list[_Trial]
+
+
+class _Manifest(Header):
+    workload: str
+    accelerator: str
+    summary: StoredSummary
+    notes: list[str]
+    removed: list[str]
+    mapping: dict[str, JsonValue] | None
+    advice: _Advice | None
+    tables: dict[str, StoredTable]
 
 
 def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
+    tables = {name: getattr(result, name) for name in COLUMNS}
+    summary = {key: value.item() if isinstance(value, np.generic) else value for key, value in result.summary.items()}
+    if fault := first_fault(_Summary, summary) or next(_faults(tables), None):
+        raise TilegradError(f"{result.title} could not be read back ({fault}). Save it as analyze gave it.")
+    described, arrays = packed(tables)
+    advice = measured_advice(result)
     manifest = {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
         "workload": result.workload,
         "accelerator": result.accelerator,
-        "summary": dict(result.summary),
+        "summary": summary,
         "notes": result.notes,
         "removed": result.removed,
+        "mapping": result._saved.mapping if result.schedule is None else result.mapping,
+        "advice": advice and {"text": advice[0], "trials": advice[1].replace({np.nan: None}).to_dict("records")},
+        "tables": {name: table.model_dump(exclude_none=True) for name, table in described.items()},
     }
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        # A bare ZipInfo has a fixed date, so equal results give equal files.
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, indent=1, default=plain_number))
-        for name in COLUMNS:
-            archive.writestr(zipfile.ZipInfo(f"{name}.parquet"), getattr(result, name).to_parquet())
-    return write_atomically(path, content.getvalue())
+    return write_archive(path, RESULT, manifest, arrays.items())
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    """Read what `Result.save` wrote. It can be plotted and audited; its `schedule` is None.
+    """Read what `Result.save` wrote. The file holds no graph, so `step` is None and `verify` refuses it.
 
     >>> import tempfile, tilegrad as tg
     >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
@@ -57,36 +120,50 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     ...     tg.load_result(result.save(f"{folder}/mlp.result")).tasks.equals(result.tasks)
     True
     """
-    try:
-        content = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise TilegradError(f"Cannot read {path}: {error.strerror}. Give a file that Result.save wrote.") from error
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            return _read_archive(archive, path)
-    except (zipfile.BadZipFile, zlib.error, pa.ArrowException, KeyError, TypeError, ValueError, OSError) as error:
-        raise TilegradError(
-            f"{path} is not a saved result, or is damaged ({error}). Write it again with Result.save."
-        ) from error
+    with open_archive(path, RESULT) as archive:
+        manifest = archive.manifest(_Manifest)
+        tables = unpacked(archive, {name: table for name, table in manifest.tables.items() if name in COLUMNS})
+        if fault := next(_faults(tables), None):
+            raise archive.damaged(fault)
+    named: dict[str, Any] = {"notes": tuple(manifest.notes), "removed": tuple(manifest.removed), **tables}
+    saved = Saved(manifest.mapping, (manifest.advice.text, _trials(manifest.advice)) if manifest.advice else None)
+    return Result(manifest.workload, manifest.accelerator, manifest.summary, _saved=saved, **named)
 
 
-def _read_archive(archive: zipfile.ZipFile, path: str | os.PathLike[str]) -> Result:
-    manifest = json.loads(archive.read(_MANIFEST))
-    if manifest["format"] != FORMAT:
-        raise ValueError(f"its format is {manifest['format']!r}")
-    if manifest["version"] != FORMAT_VERSION:
-        raise TilegradError(
-            f"{path} has format version {manifest['version']}, and this tilegrad reads version {FORMAT_VERSION}. "
-            "Open it with the tilegrad that wrote it, or analyse the workload again."
-        )
-    tables = {name: pd.read_parquet(io.BytesIO(archive.read(f"{name}.parquet"))) for name in COLUMNS}
-    return Result(
-        workload=manifest["workload"],
-        accelerator=manifest["accelerator"],
-        summary=manifest["summary"],
-        notes=tuple(manifest["notes"]),
-        removed=tuple(manifest["removed"]),
-        schedule=None,
-        step=None,
-        **tables,
-    )
+def _trials(advice: _Advice) -> pd.DataFrame:
+    table = pd.DataFrame([trial.model_dump() for trial in advice.trials], columns=TRIAL_COLUMNS)
+    return table.astype({"speedup": "float64"})
+
+
+def _faults(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+    """What would stop a plot or an explanation. An illegal schedule is no fault: that is for `audit` to tell.
+
+    Each check relies on those before it, so take only the first fault.
+    """
+    for name, columns in COLUMNS.items():
+        for column in (*columns, *_FURTHER_COLUMNS.get(name, ())):
+            if column not in getattr(tables.get(name), "columns", ()):
+                yield f"{name} has no column {column}"
+            if fault := _column_fault(name, column, tables[name][column]):
+                yield f"{name}.{column} {fault}"
+    for (home, key), references in _REFERENCES.items():
+        if not tables[home][key].is_unique:
+            yield f"{home} lists a {key} twice"
+        for name, column in references:
+            if not tables[name][column].isin(tables[home][key]).all():
+                yield f"{name}.{column} names a {key} that is not in {home}"
+    if tables["memories"].offchip.sum() != 1:
+        yield "it has no off-chip memory, or several"
+
+
+def _column_fault(table: str, column: str, values: pd.Series) -> str | None:
+    dtype = column_dtype(column)
+    if dtype == "str":
+        is_text = pd.api.types.is_string_dtype(values) and not values.isna().any()
+        return None if is_text else "is not all text"
+    if values.dtype != dtype:
+        return f"holds {values.dtype}, not {dtype}"
+    least = {("transfers", "task"): -1, ("channels", "bytes_per_cycle"): _SLOWEST}.get((table, column), 0)
+    if dtype != "bool" and not (inside := values.between(least, _LARGEST)).all():
+        return f"holds {values[~inside].iloc[0]}"
+    return None

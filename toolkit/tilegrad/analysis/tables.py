@@ -13,7 +13,7 @@ import pandas as pd
 from tilegrad.accelerator.records import Core
 from tilegrad.analysis.energy import energy_by_component
 from tilegrad.analysis.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
-from tilegrad.analysis.result import COLUMNS, Result
+from tilegrad.analysis.result import COLUMNS, Result, column_dtype
 from tilegrad.cost import Cost, peak_macs_per_cycle
 from tilegrad.graph import Phase, Role
 from tilegrad.ops import Family
@@ -23,12 +23,6 @@ from tilegrad.tiler import Tiling
 from tilegrad.tiler.records import box_text, fused_names, tile_macs
 
 Row = tuple[Any, ...]
-_TEXT = {"node", "op_type", "phase", "group", "core", "fused", "tile", "loop_nest", "tensor", "link", "source"}
-_TEXT |= {"target", "kind", "role", "memory", "region", "component"}
-_OTHER_TYPES = dict.fromkeys(
-    ("cycles", "energy_j", "compute_cycles", "peak_macs_per_cycle", "bytes_per_cycle"), "float64"
-)
-_OTHER_TYPES |= dict.fromkeys(("streamed", "offchip", "writes"), "bool")
 
 
 def tabulate(schedule: Schedule) -> Result:
@@ -70,7 +64,7 @@ def tabulate(schedule: Schedule) -> Result:
         "peak_macs_per_cycle": chip_macs_per_cycle(schedule),
         "offchip_bytes_per_cycle": offchip_bytes_per_cycle(chip),
     }
-    tables = {name: _frame(name, each) for name, each in rows.items()}
+    tables: dict[str, Any] = {name: _frame(name, each) for name, each in rows.items()}
     tables["memories"] = tables["memories"].assign(**port_columns(schedule))
     stalls = [sum(cost.cycles - cost.compute_cycles for cost in task.costs) for task in schedule.tasks]
     tables["tasks"]["stall_cycles"] = pd.Series(stalls, dtype="float64")
@@ -98,9 +92,8 @@ def _saved_for_backward_bytes(tiling: Tiling) -> int:
 def _frame(table: str, rows: Sequence[Row]) -> pd.DataFrame:
     columns = COLUMNS[table]
     values = list(zip(*rows, strict=True)) or [()] * len(columns)
-    types = {column: "str" if column in _TEXT else _OTHER_TYPES.get(column, "int64") for column in columns}
     return pd.DataFrame(
-        {column: pd.Series(each, dtype=types[column]) for column, each in zip(columns, values, strict=True)}
+        {column: pd.Series(each, dtype=column_dtype(column)) for column, each in zip(columns, values, strict=True)}
     )
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from tilegrad.analysis.result import Result
-from tilegrad.backend.feeding import Batch, bind
+from tilegrad.backend.feeding import Batch, bind, micro_batches_of
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Array, Graph
@@ -39,7 +39,7 @@ class Verification:
         return self.message
 
 
-def verify(result: Result, batch: Batch | Sequence[Batch] | None = None, seed: int = 0) -> Verification:
+def verify(result: Result, batch: Batch | Sequence[Batch] | None = None, *, seed: int = 0) -> Verification:
     """Run the schedule itself and compare every tensor that it stores with the untiled graph.
 
     Inputs and weights that are not given or stored get seeded values.
@@ -58,16 +58,23 @@ def verify(result: Result, batch: Batch | Sequence[Batch] | None = None, seed: i
     if wrong := [each for each in differences if each.error > each.allowed]:
         first = min(wrong, key=lambda each: _when(each, timing, replayed.disturbed))
         task, core = first.task, schedule.tiling.accelerator.cores[first.task.tile.core]
-        fault = "reads poison or gives the wrong integers" if np.isinf(first.error) else f"is off by {first.error:.3g}"
-        if task.tile.task in replayed.disturbed:
-            fault = "has a buffer that is overwritten or freed while it runs"
-        fault = "has a result that is not in off-chip memory at the end" if first.lost else fault
+        fault = _fault(first, replayed.disturbed)
         message = f"Task {task.tile.task} ({task.group.main.source} on {core.name}) {fault}, in '{first.tensor}'."
         return Verification(False, max_error, task.tile.task, message)
     message = f"All {len(schedule.tasks):,} tasks match the untiled run; the largest error is {max_error:.2g}."
     if unproven := list(dict.fromkeys(each.tensor for each in differences if each.unproven)):
         message += f" Both runs have NaN in {listing(unproven, 3)}, which proves nothing there; try another batch."
     return Verification(True, max_error, None, message, tuple(unproven))
+
+
+def _fault(difference: Difference, disturbed: set[int]) -> str:
+    if difference.lost:
+        return "has a result that is not in off-chip memory at the end"
+    if difference.task.tile.task in disturbed:
+        return "has a buffer that is overwritten or freed while it runs"
+    if np.isinf(difference.error):
+        return "reads poison or gives the wrong integers"
+    return f"is off by {difference.error:.3g}"
 
 
 def _when(difference: Difference, timing: Timing, disturbed: set[int]) -> tuple[bool, float, int]:
@@ -87,11 +94,11 @@ def _runnable(result: Result) -> Schedule:
         )
     tensors = schedule.tiling.graph.tensors.values()
     # The arenas, what the tasks wrote, and the addresses and float64 copies of a few tensors at a time.
-    needed = int(result.memories.peak_bytes.sum()) + 64 * max((tensor.size for tensor in tensors), default=0)
-    needed += sum(tensor.size_bytes for tensor in tensors if tensor.name not in schedule.tiling.layout.views)
-    if needed > MAX_REPLAY_BYTES:
+    needed_bytes = int(result.memories.peak_bytes.sum()) + 64 * max((tensor.size for tensor in tensors), default=0)
+    needed_bytes += sum(tensor.size_bytes for tensor in tensors if tensor.name not in schedule.tiling.layout.views)
+    if needed_bytes > MAX_REPLAY_BYTES:
         raise TilegradError(
-            f"Replaying {result.title} would need about {format_bytes(needed)} of memory; the limit is "
+            f"Replaying {result.title} would need about {format_bytes(needed_bytes)} of memory; the limit is "
             f"{format_bytes(MAX_REPLAY_BYTES)}. Verify a smaller batch or fewer layers."
         )
     if (steps := sum(task.blocking.steps for task in schedule.tasks)) > MAX_REPLAY_STEPS:
@@ -107,9 +114,12 @@ def _checked_batch(result: Result, graph: Graph, batch: Batch | Sequence[Batch] 
     if batch is None:
         return {}
     step = result.step or graph
-    batches = list(batch) if isinstance(batch, Sequence) else [batch] * step.micro_batches
+    batches = [batch] * step.micro_batches if isinstance(batch, Mapping) else micro_batches_of(batch)
     if len(batches) != step.micro_batches:
-        raise TilegradError(f"{step.name} was costed with accumulate={step.micro_batches}, not {len(batches)}.")
+        raise TilegradError(
+            f"{step.name} was costed with accumulate={step.micro_batches}, not {len(batches)}. "
+            "Give that many micro-batches, or one dictionary for them all."
+        )
     given = {}
     for number, each in enumerate(batches):
         bound, arrays = bind(step, each, overrides=True)
@@ -130,6 +140,5 @@ def _timing(result: Result) -> Timing:
         return dict(zip(joined.index.tolist(), map(tuple, joined.to_numpy().tolist()), strict=True))
 
     rows = result.buffers[["buffer", *Placement._fields]].itertuples(index=False)
-    return Timing(
-        spans(result.tasks, "task"), spans(result.transfers, "transfer"), {r[0]: Placement(*r[1:]) for r in rows}
-    )
+    placements = {buffer: Placement(*place) for buffer, *place in rows}
+    return Timing(spans(result.tasks, "task"), spans(result.transfers, "transfer"), placements)

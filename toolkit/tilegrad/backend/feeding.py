@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,7 @@ from tilegrad.graph import Array, DType, Graph, Role, Tensor, is_float
 
 Batch: TypeAlias = Mapping[str, Any]
 
-VARIANTS_PER_GRAPH = 16
+_VARIANTS_PER_GRAPH = 16
 _VARIANTS: WeakKeyDictionary[Graph, dict[Hashable, Graph]] = WeakKeyDictionary()
 
 
@@ -34,6 +34,13 @@ def state_names(graph: Graph) -> tuple[str, ...]:
     return tuple(
         name for name in dict.fromkeys([*graph.parameters, *frozen, *graph.updates]) if name not in graph.inputs
     )
+
+
+def micro_batches_of(batch: Batch | Sequence[Batch]) -> Sequence[Batch]:
+    batches = batch if isinstance(batch, Sequence) and not isinstance(batch, str | bytes) else [batch]
+    if not batches:
+        raise TilegradError("The list of micro-batches is empty. Give at least one.")
+    return batches
 
 
 def bind(graph: Graph, batch: Batch, *, overrides: bool = False) -> tuple[Graph, dict[str, Array]]:
@@ -154,7 +161,7 @@ def _variant(graph: Graph, dims: Mapping[str, int], arrays: Mapping[str, Array])
         key = (*dims.items(), *((name, array.shape, array.tobytes()) for name, array in static.items()))
         # Putting it back at the end keeps the variants in order of their last use.
         bound = variants[key] = variants.pop(key) if key in variants else graph.origin.rebuild(dims, static)
-        if len(variants) > VARIANTS_PER_GRAPH:
+        if len(variants) > _VARIANTS_PER_GRAPH:
             del variants[next(iter(variants))]
         if not bound.static_inputs:
             return bound

@@ -11,8 +11,9 @@ import numpy as np
 from tilegrad.backend.overflow import BadTensors, FlushCount, all_finite, described, sum_of_squares
 from tilegrad.backend.plan import Watcher
 from tilegrad.backend.rounding import held, widened
-from tilegrad.backend.scaling import LossScale
+from tilegrad.backend.scaling import LossScale, after_overflow, scale_range
 from tilegrad.backend.stages import stages_of
+from tilegrad.backend.state import Row
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph
 
@@ -64,13 +65,10 @@ class Passes:
     _nonzero: int = 0
     _flushed: int = 0
 
-    @property
-    def flushed_share(self) -> float:
-        return self._flushed / max(self._nonzero, 1)
-
-    @property
-    def gradient_norm(self) -> float:
-        return math.sqrt(sum_of_squares(self.gradients.values())) / self.scale
+    def row(self) -> Row:
+        norm = math.sqrt(sum_of_squares(self.gradients.values())) / self.scale
+        flushed_share = self._flushed / max(self._nonzero, 1)
+        return Row(self.loss, self.scale, not self.valid, self.retries, norm, self.first_overflow, flushed_share)
 
     def add(self, micro_batch: MicroBatch) -> None:
         graph, stages = micro_batch.graph, stages_of(micro_batch.graph)
@@ -107,7 +105,7 @@ class Passes:
             if not self.retry:
                 self.valid = False
                 break
-            lower = self.policy.after_overflow(self.scale).scale
+            lower = after_overflow(self.policy, self.scale).scale
             for earlier in self.gradients.values():  # valid already, so they only change their unit
                 earlier *= lower / self.scale
             self.scale, self.retries = lower, self.retries + 1
@@ -116,7 +114,7 @@ class Passes:
         return results
 
     def _note_overflow(self, micro_batch: MicroBatch) -> None:
-        at_floor = self.policy.dynamic and self.scale <= self.policy.floor
+        at_floor = self.policy.dynamic and self.scale <= scale_range(self.policy)[0]
         if self.first_overflow is None or at_floor:
             name = _first_overflow(micro_batch, self.scale)
             self.first_overflow = self.first_overflow or name

@@ -13,7 +13,7 @@ from tilegrad.graph import Array, Graph, Node, ancestors
 from tilegrad.ops import OPERATORS, Operator, Tile
 from tilegrad.ops.operator import Family, working_dtype
 
-PLANS_PER_GRAPH = 8
+_PLANS_PER_GRAPH = 8
 # Called with each tensor's name, and its values before and after rounding.
 Watcher: TypeAlias = Callable[[str, Array, Array], None]
 
@@ -106,7 +106,7 @@ def plan_for(graph: Graph, results: tuple[str, ...]) -> Plan:
     """The plan that computes these tensors from the graph's inputs and stored values."""
     plans = _PLANS.setdefault(graph, {})
     if results not in plans:
-        if len(plans) >= PLANS_PER_GRAPH:
+        if len(plans) >= _PLANS_PER_GRAPH:
             del plans[next(iter(plans))]
         plans[results] = compile_plan(graph, graph.nodes, results)
     return plans[results]

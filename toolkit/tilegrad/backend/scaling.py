@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
 from tilegrad.training.arguments import checked_integer, checked_number
 
-DEFAULT_MINIMUM, DEFAULT_MAXIMUM = 1.0, 2.0**24
+_DEFAULT_MINIMUM, _DEFAULT_MAXIMUM = 1.0, 2.0**24
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**127
 
 
@@ -28,12 +28,12 @@ class LossScale:
     After an overflow, "skip" drops the step and "retry" repeats its backward pass at lower scales. `minimum` and
     `maximum` default to 1 and 2**24, widened to take in `initial`. With `dynamic=False` the scale stays.
 
-    >>> policy = LossScale(initial=1024, growth_interval=1)
-    >>> policy.after_overflow(1024).scale, policy.after_success(Level(1024)).scale
-    (512.0, 2048.0)
+    >>> LossScale(initial=1024, growth_interval=100).growth_factor
+    2.0
     """
 
     initial: float = 65536.0
+    _: KW_ONLY
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
     growth_interval: int = 2000
@@ -61,27 +61,29 @@ class LossScale:
             raise TilegradError(f"LossScale's dynamic={self.dynamic!r} is not allowed. Give True or False.")
         if self.on_overflow == "retry" and not self.dynamic:
             raise TilegradError('on_overflow="retry" lowers the scale, which dynamic=False forbids. Leave one out.')
-        if not self.floor <= self.initial <= self.ceiling:
+        lowest, highest = scale_range(self)
+        if not lowest <= self.initial <= highest:
             raise TilegradError(
-                f"LossScale's initial={self.initial:g} is not between minimum={self.floor:g} and "
-                f"maximum={self.ceiling:g}. Change one of them."
+                f"LossScale's initial={self.initial:g} is not between minimum={lowest:g} and maximum={highest:g}. "
+                "Change one of them."
             )
 
-    @property
-    def floor(self) -> float:
-        return min(DEFAULT_MINIMUM, self.initial) if self.minimum is None else self.minimum
 
-    @property
-    def ceiling(self) -> float:
-        return max(DEFAULT_MAXIMUM, self.initial) if self.maximum is None else self.maximum
+def scale_range(policy: LossScale) -> tuple[float, float]:
+    return (
+        min(_DEFAULT_MINIMUM, policy.initial) if policy.minimum is None else policy.minimum,
+        max(_DEFAULT_MAXIMUM, policy.initial) if policy.maximum is None else policy.maximum,
+    )
 
-    def after_overflow(self, scale: float) -> Level:
-        return Level(max(_single(scale * self.backoff_factor), self.floor) if self.dynamic else scale)
 
-    def after_success(self, level: Level) -> Level:
-        if self.dynamic and level.clean_steps + 1 >= self.growth_interval:
-            return Level(_single(min(level.scale * self.growth_factor, self.ceiling)))
-        return Level(level.scale, level.clean_steps + 1)
+def after_overflow(policy: LossScale, scale: float) -> Level:
+    return Level(max(_single(scale * policy.backoff_factor), scale_range(policy)[0]) if policy.dynamic else scale)
+
+
+def after_success(policy: LossScale, level: Level) -> Level:
+    if policy.dynamic and level.clean_steps + 1 >= policy.growth_interval:
+        return Level(_single(min(level.scale * policy.growth_factor, scale_range(policy)[1])))
+    return Level(level.scale, level.clean_steps + 1)
 
 
 def policy_for(step: Graph, loss_scale: LossScale | float | str | None) -> LossScale:

@@ -2,63 +2,32 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from tilegrad.backend.feeding import Batch, bind, read_only, require_graph, state_names
+from tilegrad.backend.checkpoints import read_checkpoint, write_checkpoint
+from tilegrad.backend.feeding import Batch, bind, micro_batches_of, read_only, require_graph
 from tilegrad.backend.overflow import all_finite
 from tilegrad.backend.passes import MicroBatch, Passes
 from tilegrad.backend.plan import plan_for
 from tilegrad.backend.rounding import rounded
-from tilegrad.backend.scaling import Level, LossScale, policy_for
+from tilegrad.backend.scaling import Level, LossScale, after_overflow, after_success, policy_for
 from tilegrad.backend.stages import stages_of
+from tilegrad.backend.state import ROW_TYPES, initial_state
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Array, Graph, Role
 from tilegrad.ops.builder import RANDOM_COUNTER
-from tilegrad.ops.operator import working_dtype
+from tilegrad.training.arguments import checked_number
 
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
-
-_HISTORY_TYPES = {
-    "step": "int64",
-    "loss": "float64",
-    "scale": "float64",
-    "skipped": "bool",
-    "retries": "int64",
-    "grad_norm": "float64",
-    "first_overflow": "object",
-    "flushed_share": "float64",
-}
-
-
-class _Row(NamedTuple):
-    step: int
-    loss: float
-    scale: float
-    skipped: bool
-    retries: int
-    grad_norm: float
-    first_overflow: str | None
-    flushed_share: float
-
-
-@dataclass(frozen=True)
-class _State:
-    """All that a step changes. No array is ever written to, so one assignment commits a step."""
-
-    arrays: Mapping[str, Array]
-    level: Level
-    steps: int = 0
-    micro_batches: int = 0
 
 
 class Trainer:
@@ -80,19 +49,12 @@ class Trainer:
         self, step: Graph, learning_rate: float | None = None, loss_scale: LossScale | float | str | None = "auto"
     ) -> None:
         _require_step(step)
-        self._policy = policy_for(step, loss_scale)
-        if (self._policy.dynamic or self._policy.initial != 1) and not stages_of(step).seeds:
-            raise TilegradError(
-                f"The backward pass of {step.name} does not start from a stored '{step.loss}_grad', so its loss cannot "
-                "be scaled. Pass loss_scale=None, or make the step from its forward model with tg.make_training."
-            )
+        policy = policy_for(step, loss_scale)
+        _require_scalable(step, policy)
         self._graph = step
-        # Through its shortest digits, float32's 0.001 reads as 0.001 and is fed back as the same bits.
-        self._learning_rate = float(str(step.value(step.learning_rate).flat[0])) if step.learning_rate else None
+        self._state = initial_state(step, policy)
         if learning_rate is not None:
             self.learning_rate = learning_rate
-        self._state = _State(_initial_arrays(step), Level(self._policy.initial))
-        self._rows: list[_Row] = []  # only the first `_state.steps` count
 
     @property
     def graph(self) -> Graph:
@@ -107,18 +69,17 @@ class Trainer:
     @property
     def learning_rate(self) -> float | None:
         """The rate of the next step, or None without an optimizer. Set it between steps for a schedule."""
-        return self._learning_rate
+        return self._state.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        if isinstance(rate, bool) or not isinstance(rate, Real) or not 0 <= float(rate) < math.inf:
-            raise TilegradError(f"learning_rate={rate!r} is not valid. Give a finite number of at least 0.")
+        rate = checked_number("learning_rate", rate)
         if self._graph.learning_rate is None:
             raise TilegradError(
                 f"{self._graph.name} has no optimizer that takes a learning rate. Leave learning_rate out, or make "
                 "the step with an optimizer."
             )
-        self._learning_rate = float(rate)
+        self._state = replace(self._state, learning_rate=rate)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -138,14 +99,15 @@ class Trainer:
         clipping), `first_overflow` (a tensor, or null) and `flushed_share` (of nonzero half gradient values)."""
         import pandas as pd
 
-        return pd.DataFrame(self._rows[: self._state.steps], columns=list(_HISTORY_TYPES)).astype(_HISTORY_TYPES)
+        table = pd.DataFrame(self._state.rows, columns=list(ROW_TYPES)).astype(ROW_TYPES)
+        return table.reset_index(names="step")
 
     def gradients(self, batch: Batch | Sequence[Batch]) -> tuple[float, dict[str, Array]]:
         """The loss, and the unscaled, unclipped gradients by parameter. Changes nothing.
 
         A dynamic scale is lowered as far as this batch needs. A static one that overflows shows in the gradients.
         """
-        passes = self._passes(self._bound(batch), retry=self._policy.dynamic)
+        passes = self._passes(self._bound(batch), retry=self._state.policy.dynamic)
         return passes.loss, {name: np.array(passes.take_unscaled(name), order="C") for name in self._graph.gradients}
 
     def trace(self, batch: Batch) -> dict[str, Array]:
@@ -171,24 +133,15 @@ class Trainer:
                 f"{self._graph.name} has no optimizer, so it stops at the gradients. Call gradients(), or give it one: "
                 "tg.make_training(..., optimizer=tg.AdamW()), or optimizer_model.onnx in an ONNX Runtime folder."
             )
-        bound = self._bound(batch)
-        passes = self._passes(bound, retry=self._policy.on_overflow == "retry")
-        row = _Row(
-            self._state.steps,
-            passes.loss,
-            passes.scale,
-            not passes.valid,
-            passes.retries,
-            passes.gradient_norm,
-            passes.first_overflow,
-            passes.flushed_share,
-        )
+        state, bound = self._state, self._bound(batch)
+        passes = self._passes(bound, retry=state.policy.on_overflow == "retry")
+        row = passes.row()
         if passes.valid:
             changed = passes.statistics | self._update(bound[-1][0], passes)
-            level = Level(passes.scale) if passes.retries else self._policy.after_success(self._state.level)
+            level = Level(passes.scale) if passes.retries else after_success(state.policy, state.level)
         else:
-            changed, level = {}, self._policy.after_overflow(passes.scale)
-        self._commit(changed, level, passes.count, row)
+            changed, level = {}, after_overflow(state.policy, passes.scale)
+        self._state = state.after_step(changed, level, passes.count, row)
         return passes.loss
 
     def evaluate(self, batch: Batch | Sequence[Batch]) -> float:
@@ -200,6 +153,25 @@ class Trainer:
             with _naming_micro_batch(index, len(bound)):
                 losses.append(float(plan_for(graph, (loss,)).execute(self._source(graph, arrays, index))[loss].item()))
         return sum(losses) / len(losses)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a checkpoint: all that `load` needs to go on bit for bit, but not the step itself.
+
+        >>> import tempfile, tilegrad as tg
+        >>> step = tg.load_workload("mlp")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = tg.Trainer(step, learning_rate=0.25).save(f"{folder}/mlp.checkpoint")
+        ...     tg.Trainer(step).load(path).learning_rate
+        0.25
+        """
+        return write_checkpoint(self._graph, self._state, path)
+
+    def load(self, path: str | os.PathLike[str]) -> Self:
+        """Take up a checkpoint of the same step, with its learning rate, loss scaling and history. Returns self."""
+        state = read_checkpoint(self._graph, path)
+        _require_scalable(self._graph, state.policy)
+        self._state = state
+        return self
 
     def loss_scale_plot(self) -> go.Figure:
         """Loss and log2 of the scale over the steps, with skipped and retried steps marked."""
@@ -218,9 +190,7 @@ class Trainer:
         return f"<Trainer {graph.name}: {graph.count(graph.trainable):,} trainable, {self._state.steps:,} steps done>"
 
     def _bound(self, batch: Batch | Sequence[Batch]) -> list[tuple[Graph, dict[str, Array]]]:
-        batches = batch if isinstance(batch, Sequence) else [batch]
-        if not batches:
-            raise TilegradError("The list of micro-batches is empty. Give at least one.")
+        batches = micro_batches_of(batch)
         bound = []
         for index, each in enumerate(batches):
             with _naming_micro_batch(index, len(batches)):
@@ -239,13 +209,13 @@ class Trainer:
             if name == RANDOM_COUNTER:
                 return np.asarray(graph.value(name) + state.micro_batches + micro_batch)
             if name == graph.learning_rate:
-                return np.full(graph.tensors[name].shape, self._learning_rate, graph.tensors[name].dtype)
+                return np.full(graph.tensors[name].shape, state.learning_rate, graph.tensors[name].dtype)
             return graph.value(name)
 
         return fetch
 
     def _passes(self, bound: Sequence[tuple[Graph, dict[str, Array]]], retry: bool) -> Passes:
-        passes = Passes(self._policy, self.scale, len(bound), retry)
+        passes = Passes(self._state.policy, self.scale, len(bound), retry)
         for index, (graph, arrays) in enumerate(bound):
             with _naming_micro_batch(index, len(bound)):
                 passes.add(MicroBatch(graph, self._source(graph, arrays | passes.statistics, index)))
@@ -268,11 +238,6 @@ class Trainer:
                     "gradients are finite. Loss scaling cannot help. Lower the learning rate, or clip the gradients."
                 )
         return changed
-
-    def _commit(self, changed: Mapping[str, Array], level: Level, micro_batches: int, row: _Row) -> None:
-        old = self._state
-        self._rows[old.steps :] = [row]
-        self._state = _State({**old.arrays, **changed}, level, old.steps + 1, old.micro_batches + micro_batches)
 
 
 @contextmanager
@@ -301,28 +266,9 @@ def _require_step(step: Graph) -> None:
         )
 
 
-def _initial_arrays(step: Graph) -> dict[str, Array]:
-    names = [name for name in state_names(step) if step.tensors[name].role is not Role.GRADIENT]
-    if absent := [name for name in names if name not in step.values]:
+def _require_scalable(step: Graph, policy: LossScale) -> None:
+    if (policy.dynamic or policy.initial != 1) and not stages_of(step).seeds:
         raise TilegradError(
-            f"{step.name} has no values for {listing(absent, 3)}. Costing needs none; to train, put its checkpoint or "
-            "external data file beside it."
+            f"The backward pass of {step.name} does not start from a stored '{step.loss}_grad', so its loss cannot "
+            "be scaled. Pass loss_scale=None, or make the step from its forward model with tg.make_training."
         )
-    # The old state stays until the new one is complete.
-    needed_bytes = sum(
-        tensor.size * working_dtype(tensor.dtype).itemsize * 2 if tensor.name in step.updates else tensor.size_bytes
-        for tensor in (step.tensors[name] for name in names)
-    )
-    if needed_bytes > (memory_bytes := _machine_memory_bytes()):
-        raise TilegradError(
-            f"Training {step.name} needs {needed_bytes:,} B for weights and optimizer state, and this machine has "
-            f"{memory_bytes:,} B. Train a smaller model; tg.analyze costs this one without making its weights."
-        )
-    return {name: step.value(name) for name in names}
-
-
-def _machine_memory_bytes() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):  # Windows has no sysconf
-        return math.inf

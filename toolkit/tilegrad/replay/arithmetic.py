@@ -10,15 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilegrad.graph import Array, DType, is_float
+from tilegrad.graph import Array, is_float
 from tilegrad.ops import Operator, Tile
 
 
 def exactly(operator: Operator, tile: Tile, arrays: Sequence[Array]) -> list[Array]:
     with np.errstate(all="ignore"):
         return operator.compute(tile, [a.astype(np.float64) if is_float(a.dtype) else a for a in arrays])
-
-
-def rounded(values: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        return values.astype(dtype)

@@ -11,14 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.backend.rounding import rounded
 from tilegrad.graph import Array, DType, is_float
 from tilegrad.ops import OPERATORS, Family
 from tilegrad.replay.arenas import same_bits, selection
-from tilegrad.replay.arithmetic import exactly, rounded
+from tilegrad.replay.arithmetic import exactly
 from tilegrad.replay.events import Replayed
 from tilegrad.scheduler import Schedule, Task
 
-_ROUNDINGS = 8  # the error allowed, in units of the last place of the tensor's largest value
+# The error allowed, in units of the last place of the tensor's largest value.
+_ROUNDINGS, _HALF_ROUNDINGS = 8, 2
+_FLOAT64_ERROR = 1e-10  # its sums have no wider type to hide their order in
 
 
 class Difference(NamedTuple):
@@ -38,9 +41,8 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
     for task in schedule.tasks:
         for at, piece in enumerate(task.writes):
             writers.setdefault(piece.tensor, []).append((task, at))
-    partials = {
-        t.group.main.outputs[0]: t.group.reads[0] for t in schedule.tasks if t.group.main.op == "merge_partials"
-    }
+    merges = (task.group for task in schedule.tasks if task.group.main.op == "merge_partials")
+    partials = {group.main.outputs[0]: group.reads[0] for group in merges}
     last_use = {name: position for position, node in enumerate(graph.nodes) for name in node.inputs}
     known = dict(values)
     for position, node in enumerate(graph.nodes):
@@ -61,9 +63,8 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
                 where = selection(task.writes[at].region)
                 lost = actual is not None and final is not None and not np.all(same_bits(final, actual)[where])
                 unproven = is_float(tensor.dtype) and bool(np.isnan(expected[where]).any())
-                yield Difference(
-                    task, tensor.name, np.inf if lost else float(np.max(errors[where])), allowed, lost, unproven
-                )
+                error = np.inf if lost else float(np.max(errors[where]))
+                yield Difference(task, tensor.name, error, allowed, lost, unproven)
             if slabs is not None and (errors > allowed).any():
                 for task, at in writers[partials[tensor.name]]:
                     piece = task.writes[at]
@@ -79,13 +80,10 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
 def _allowed(dtype: DType) -> float:
     if not is_float(dtype):
         return 0.0
+    if dtype.itemsize == 8:
+        return _FLOAT64_ERROR
     one = np.ones((), dtype)
-    # Sums in float64 have no wider type to hide their order in.
-    return (
-        1e-10
-        if dtype.itemsize == 8
-        else _ROUNDINGS * float(np.nextafter(one, one + one) - one) / (4 if dtype.itemsize == 2 else 1)
-    )
+    return (_HALF_ROUNDINGS if dtype.itemsize == 2 else _ROUNDINGS) * float(np.nextafter(one, one + one) - one)
 
 
 def _errors(actual: Array | None, expected: Array, slabs: Array | None) -> Array:
@@ -97,8 +95,7 @@ def _errors(actual: Array | None, expected: Array, slabs: Array | None) -> Array
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         # Partial sums are rounded at their own size, which may be far above that of their total.
         sizes = np.abs(wanted if slabs is None else np.append(wanted, slabs.astype(np.float64)))
-        scale = max(
-            float(sizes[np.isfinite(sizes)].max(initial=0)), 2.0 ** (-14 if expected.dtype == np.float16 else -126)
-        )
+        smallest_normal = 2.0 ** (-14 if expected.dtype == np.float16 else -126)
+        scale = max(float(sizes[np.isfinite(sizes)].max(initial=0)), smallest_normal)
         equal = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
         return np.where(equal, 0.0, np.nan_to_num(np.abs(got - wanted) / scale, nan=np.inf, posinf=np.inf))

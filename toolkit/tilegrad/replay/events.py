@@ -15,7 +15,7 @@ import numpy as np
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, is_float
-from tilegrad.ops.regions import whole
+from tilegrad.ops.regions import Region, whole
 from tilegrad.replay.arenas import POISON, Arenas, Placement, poisoned, same_bits, selection
 from tilegrad.replay.tasks import TaskRun
 from tilegrad.scheduler import Piece, Schedule, Task, Transfer
@@ -52,6 +52,13 @@ def _has_nan(values: Array) -> bool:
     return is_float(values.dtype) and bool(np.isnan(values).any())
 
 
+def _streamed_piece(transfer: Transfer) -> tuple[int, str, Region]:
+    """The buffer, tensor and region at a stream's far end from its staging buffer, which has no region."""
+    source = transfer.source
+    buffer = transfer.targets[0] if source.buffer.region is None else source.buffer
+    return buffer.number, source.tensor, source.region
+
+
 class _Player:
     def __init__(self, schedule: Schedule, timing: Timing, values: Mapping[str, Array]) -> None:
         self.schedule, self.timing, self.layout = schedule, timing, schedule.tiling.layout
@@ -62,10 +69,7 @@ class _Player:
         for name in self.offchip.keys() & values.keys():
             self.arenas.write(self._offchip_addresses(name), values[name])
         self.lost_streams = {
-            (
-                transfer.targets[0].number if transfer.source.buffer.region is None else transfer.source.buffer.number,
-                *transfer.source[1:],
-            )
+            _streamed_piece(transfer)
             for number, transfer in enumerate(schedule.transfers)
             if transfer.task is not None and number not in timing.transfers
         }
@@ -90,12 +94,15 @@ class _Player:
                 events.append((placement.end_cycle, _FREE, partial(self._free, number)))
         for _, _, action in sorted(events, key=lambda event: event[:2]):
             action()
+        self._read_final_values()
+        return self.replayed
+
+    def _read_final_values(self) -> None:
         graph = self.schedule.tiling.graph
         homes = {root: root for name in graph.outputs for root in self.layout.stored(name) if root not in graph.updates}
         for name, home in (homes | {new: state for state, new in graph.updates.items()}).items():
             if name in self.replayed.written:
                 self.replayed.final[name] = self.arenas.read(self._offchip_addresses(home), self._dtype(name))
-        return self.replayed
 
     def _free(self, buffer: int) -> None:
         if not self.schedule.buffers[buffer].handed_over:

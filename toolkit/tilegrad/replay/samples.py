@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tilegrad.backend.rounding import rounded
 from tilegrad.graph import Array, Graph, Node, Role, Tensor, is_float
 from tilegrad.ops import OPERATORS
-from tilegrad.replay.arithmetic import rounded
 from tilegrad.tiler import Tiling
 from tilegrad.training import micro_batch_name
 
@@ -33,13 +33,11 @@ def starting_values(tiling: Tiling, given: Mapping[str, Array], seed: int) -> di
 def sample_batch(step: Graph, tiling: Tiling, seed: int = 0) -> dict[str, Array]:
     """A seeded batch for a step, whose labels and tokens are in range. `tiling` is of that step, in any precision."""
     limits, rng = _index_limits(tiling), np.random.default_rng(seed)
-    return {
-        name: rounded(
-            _seeded(step.tensors[name], False, limits.get(name, limits.get(micro_batch_name(name, 0), 2)), rng),
-            step.tensors[name].dtype,
-        )
-        for name in step.inputs
-    }
+    batch = {}
+    for name in step.inputs:
+        tensor, limit = step.tensors[name], limits.get(name, limits.get(micro_batch_name(name, 0), 2))
+        batch[name] = rounded(_seeded(tensor, False, limit, rng), tensor.dtype)
+    return batch
 
 
 def _seeded(tensor: Tensor, is_weight: bool, limit: int, rng: np.random.Generator) -> Array:
@@ -48,9 +46,8 @@ def _seeded(tensor: Tensor, is_weight: bool, limit: int, rng: np.random.Generato
     if tensor.role in (Role.STATE, Role.GRADIENT):
         return np.zeros(tensor.shape)
     if is_weight:  # small enough that a deep network without normalisation does not overflow a half type
-        return np.asarray(
-            rng.standard_normal(tensor.shape) * 0.5 / math.sqrt(max(1, tensor.size / min(tensor.shape[:2] or (1,))))
-        )
+        fan_in = max(1, tensor.size / max(1, min(tensor.shape[:2], default=1)))
+        return np.asarray(rng.standard_normal(tensor.shape) * 0.5 / math.sqrt(fan_in))
     if tensor.role is Role.FROZEN:  # a running variance must be positive
         return np.asarray(rng.uniform(0.5, 1.5, tensor.shape))
     return np.asarray(rng.standard_normal(tensor.shape))

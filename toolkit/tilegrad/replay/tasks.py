@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from tilegrad.backend.rounding import rounded
 from tilegrad.graph import Array, Node, Tensor
 from tilegrad.ops import OPERATORS, Tile
 from tilegrad.ops.nest import Box, region_of
 from tilegrad.ops.regions import Region, bounds, shifted, volume
 from tilegrad.replay.arenas import NOWHERE, Arenas, poisoned, selection
-from tilegrad.replay.arithmetic import exactly, rounded
+from tilegrad.replay.arithmetic import exactly
 from tilegrad.scheduler import Piece, Task
 from tilegrad.tiler.layout import Layout
 
@@ -45,7 +47,7 @@ class TaskRun:
         self.pattern, self.nodes = task.group.pattern, task.group.nodes
         self.inside = {name for node in self.nodes for name in node.outputs}
         self.read_addresses = [
-            self._shown(name, lambda root, pieces=pieces: self._addresses(root, filter(delivered, pieces)))  # type: ignore[misc]
+            self._shown(name, partial(self._addresses, pieces=list(filter(delivered, pieces))))
             for name, pieces in zip(task.group.reads, task.reads, strict=True)
         ]
         self.write_addresses = [self._addresses(piece.tensor, filter(delivered, [piece])) for piece in task.writes]
@@ -146,7 +148,7 @@ class TaskRun:
                 slab = addresses if piece.tensor == name else addresses[piece.region[0][0]]
                 self.arenas.write(np.asarray(slab[where]), values)
 
-    def _addresses(self, root: str, pieces: Iterator[Piece]) -> Array:
+    def _addresses(self, root: str, pieces: Iterable[Piece]) -> Array:
         tensor = self._tensor(root)
         found = np.full(tensor.shape, NOWHERE)
         for piece in pieces:

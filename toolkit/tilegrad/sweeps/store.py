@@ -1,48 +1,83 @@
-"""A folder with one small file for each finished point, named by a digest of everything that decides its result."""
+"""A folder with one small file for each finished point. docs/saving.md describes the format."""
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
 from pathlib import Path
 
-from tilegrad.errors import TilegradError, TilegradWarning
-from tilegrad.files import write_atomically
-from tilegrad.sweeps.points import Outcome, Point
+from tilegrad.analysis.storage import StoredSummary
+from tilegrad.errors import TilegradWarning, listing
+from tilegrad.files.stored import DamagedError, Format, Header, this_release
+from tilegrad.files.writing import made_folder, write_atomically
+from tilegrad.sweeps.grids import Point
+from tilegrad.sweeps.jobs import Outcome
 
-FORMAT_VERSION = 1
+SWEEP_POINT = Format("tilegrad sweep point", 1, "tg.sweep")
+MAX_POINT_BYTES = 1 << 20
+_LABEL_CHARACTERS = 200
+
+
+class _Entry(Header):
+    summary: StoredSummary | None = None
+    error: str | None = None
 
 
 class Store:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise TilegradError(
-                f"The store {self.folder} cannot be a folder: {error.strerror}. Choose another."
-            ) from None
+        self._folder = made_folder(folder)
+        self._damaged: list[DamagedError] = []
+        self._other_releases: list[str] = []  # of each point served that this release did not analyse
 
     def get(self, key: str) -> Outcome | None:
-        path = self.folder / f"{key}.json"
         try:
-            record = json.loads(path.read_bytes())
-            found, outcome = int(record["format_version"]), record.get("outcome")
-            if found > FORMAT_VERSION:
-                raise TilegradError(
-                    f"{path} has format version {found}, newer than this release reads ({FORMAT_VERSION}). "
-                    "Upgrade tilegrad."
-                )
-            if not isinstance(outcome, dict) or outcome.keys().isdisjoint({"error", "latency_cycles"}):
-                raise ValueError("no outcome")
-        except FileNotFoundError:
+            entry = _read(self._folder / f"{key}.json")
+        except DamagedError as error:
+            self._damaged.append(error)
             return None
-        except (OSError, ValueError, KeyError, TypeError):
-            warnings.warn(f"{path} is damaged, so its point is analysed again.", TilegradWarning, stacklevel=2)
+        if entry is None:
             return None
-        return outcome
+        is_own = entry.tilegrad_version == this_release()
+        if entry.summary is None:
+            return {"error": entry.error} if is_own else None  # this release may accept what another refused
+        if not is_own:
+            self._other_releases.append(entry.tilegrad_version)
+        return entry.summary
 
     def put(self, key: str, point: Point, outcome: Outcome) -> None:
-        record = {"format_version": FORMAT_VERSION, "point": point, "outcome": outcome}
-        write_atomically(self.folder / f"{key}.json", json.dumps(record, default=str).encode())
+        """The point is written for people who look into the folder; only the key finds it again."""
+        labels = {
+            name: value if isinstance(value, int | float | None) else str(value)[:_LABEL_CHARACTERS]
+            for name, value in point.items()
+        }
+        fields = {"point": labels, **(outcome if "error" in outcome else {"summary": outcome})}
+        write_atomically(self._folder / f"{key}.json", SWEEP_POINT.encoded(fields))
+
+    def warn(self) -> None:
+        """Say once what the sweep met in the store."""
+        if self._damaged:
+            message = f"Damaged points analysed again: {len(self._damaged):,}. The first: {self._damaged[0]}"
+            warnings.warn(message, TilegradWarning, stacklevel=3)
+        if self._other_releases:
+            message = (
+                f"{len(self._other_releases):,} of the points in {self._folder} were analysed by tilegrad "
+                f"{listing(sorted(set(self._other_releases)), 3)}, whose figures may differ from those of "
+                f"{this_release()}. To analyse them again, use another store."
+            )
+            warnings.warn(message, TilegradWarning, stacklevel=3)
+
+
+def _read(path: Path) -> _Entry | None:
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            content = file.read(MAX_POINT_BYTES + 1)
+    except OSError as error:
+        raise SWEEP_POINT.damaged(path, str(error.strerror)) from None
+    if len(content) > MAX_POINT_BYTES:
+        raise SWEEP_POINT.damaged(path, f"it is larger than the limit of {MAX_POINT_BYTES:,} B")
+    entry = SWEEP_POINT.decoded(content, _Entry, path)
+    if (entry.summary is None) == (entry.error is None) or "error" in (entry.summary or ()):
+        raise SWEEP_POINT.damaged(path, "it needs either a summary or an error")
+    return entry

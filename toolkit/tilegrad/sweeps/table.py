@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from tilegrad.accelerator import load_accelerator
-from tilegrad.analysis.pipeline import AcceleratorSource
+from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.workloads import WorkloadSource
 from tilegrad.errors import TilegradError
-from tilegrad.sweeps import workers
-from tilegrad.sweeps.points import Job, Jobs, Outcome, Point, points_of
+from tilegrad.sweeps.executors import as_executor, on_executor
+from tilegrad.sweeps.grids import Point, points_of
+from tilegrad.sweeps.jobs import Finished, Job, Jobs, Outcome
+from tilegrad.sweeps.processes import default_processes, on_local_processes
 from tilegrad.sweeps.store import Store
+from tilegrad.training.arguments import checked_integer
 
 # These are columns even when no point ran.
 _SUMMARY_KEYS = (
@@ -48,11 +50,14 @@ def sweep(
     >>> table.error.isna().tolist()
     [True, False]
     """
-    if processes is not None and (not isinstance(processes, Integral) or processes < 1 or executor is not None):
-        raise TilegradError(f"processes={processes!r} must be a whole number above 0, and cannot go with an executor.")
+    if processes is not None and executor is not None:
+        raise TilegradError("processes= counts local processes, so it cannot go with an executor. Leave one out.")
+    count = default_processes() if processes is None else checked_integer("processes", processes, 1)
+    if not isinstance(dims, Mapping | None):
+        raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
     chip = load_accelerator(accelerator)
     fixed |= {f"dims.{name}": size for name, size in (dims or {}).items()}
-    points, jobs = points_of(grid, fixed, chip), Jobs(workload, chip)
+    points, jobs = points_of(grid, fixed, chip), Jobs(workload, chip, for_store=store is not None)
     kept = None if store is None else Store(store)
     outcomes: dict[int, Outcome] = {}
     waiting: dict[str, list[int]] = {}  # the rows of each job under way; equal points share one
@@ -77,30 +82,35 @@ def sweep(
                 waiting[job.key] = [row]
                 yield job
 
-    with bar:
-        for job, outcome, is_final in _finished(
-            pending(), executor, min(processes or workers.default_processes(), len(points))
-        ):
+    with bar, closing(_finished(pending(), executor, min(count, len(points)))) as finished:
+        for job, outcome, is_final in finished:
             rows = waiting.pop(job.key)
             if kept and is_final:
                 kept.put(job.key, points[rows[0]], outcome)
             for row in rows:
                 settle(row, outcome)
+    if kept:
+        kept.warn()
     return _table(points, [outcomes.get(row, {"error": "The executor broke first."}) for row in range(len(points))])
 
 
-def _finished(jobs: Iterator[Job], executor: Any, processes: int) -> Iterator[workers.Finished]:
+def _finished(jobs: Iterator[Job], executor: Any, processes: int) -> Generator[Finished, None, None]:
     if executor is not None:
-        return workers.on_executor(jobs, workers.as_executor(executor))
-    return workers.in_this_process(jobs) if processes == 1 else workers.on_local_processes(jobs, processes)
+        return on_executor(jobs, as_executor(executor))
+    return (Finished(job, job()) for job in jobs) if processes == 1 else on_local_processes(jobs, processes)
 
 
 def _table(points: list[Point], outcomes: list[Outcome]) -> pd.DataFrame:
     columns = {key: pd.Series([point[key] for point in points]) for key in points[0]}
     for key in dict.fromkeys([*_SUMMARY_KEYS, *(key for outcome in outcomes for key in outcome if key != "error")]):
-        values = [outcome.get(key) for outcome in outcomes]
-        present = [value for value in values if value is not None]
-        # With gaps, pandas would turn whole numbers into floats and lose their last digits.
-        gapped = "boolean" if key == "fits" else "Int64" if present and isinstance(present[0], int) else "float64"
-        columns[key] = pd.Series(values, dtype=gapped if len(present) < len(values) else None)
+        columns.setdefault(key, _column(key, [outcome.get(key) for outcome in outcomes]))
     return pd.DataFrame({**columns, "error": pd.Series([outcome.get("error") for outcome in outcomes], dtype=object)})
+
+
+def _column(key: str, values: list[Any]) -> pd.Series:
+    present = [value for value in values if value is not None]
+    if len(present) == len(values):
+        return pd.Series(values)
+    # With gaps, pandas would turn whole numbers into floats and lose their last digits.
+    is_whole = present and all(type(value) is int and abs(value) < 2**63 for value in present)
+    return pd.Series(values, dtype="boolean" if key == "fits" else "Int64" if is_whole else "float64")

@@ -1,0 +1,175 @@
+"""A trainer's state on disk. docs/saving.md describes the format."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from tilegrad.backend.rounding import rounded
+from tilegrad.backend.scaling import Level, LossScale, scale_range
+from tilegrad.backend.state import ROW_TYPES, Row, State, kept_names
+from tilegrad.errors import TilegradError, TilegradWarning, listing
+from tilegrad.files.archives import Archive, open_archive, write_archive
+from tilegrad.files.stored import Format, Header, Record, Whole, this_release
+from tilegrad.graph import Array, Graph, Phase, descendants
+from tilegrad.ops import OPERATORS, Family
+
+CHECKPOINT = Format("tilegrad checkpoint", 1, "Trainer.save")
+_NUMBER_COLUMNS = {name: dtype for name, dtype in ROW_TYPES.items() if name != "first_overflow"}
+# The attributes that change how a step trains and leave no mark on its tensors.
+_OPTIMIZER_SETTINGS = (
+    "beta1", "beta2", "epsilon", "weight_decay", "momentum", "dampening", "nesterov", "mode", "correct_bias", "max_norm"
+)  # fmt: skip
+
+
+class _Tensor(Record):
+    dtype: str
+    shape: list[Whole]
+    trainable: bool
+
+    def __str__(self) -> str:
+        return f"{'trainable ' * self.trainable}{self.dtype}{self.shape}"
+
+
+class _Policy(Record):
+    initial: float
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    on_overflow: str
+    minimum: float | None
+    maximum: float | None
+    dynamic: bool
+
+
+class _Manifest(Header):
+    workload: str
+    precision: str
+    tensors: dict[str, _Tensor]
+    traits: dict[str, str]
+    learning_rate: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
+    loss_scale: _Policy
+    scale: float
+    clean_steps: Whole
+    steps: Whole
+    micro_batches: Whole
+    first_overflow: list[str | None]
+
+
+def write_checkpoint(step: Graph, state: State, path: str | os.PathLike[str]) -> Path:
+    tensors, rows = _tensors(step), state.rows
+    manifest = {
+        "workload": step.name,
+        "precision": step.precision,
+        "tensors": {name: tensor.model_dump() for name, tensor in tensors.items()},
+        "traits": _traits(step),
+        "learning_rate": state.learning_rate,
+        "loss_scale": asdict(state.policy),
+        "scale": state.level.scale,
+        "clean_steps": state.level.clean_steps,
+        "steps": state.steps,
+        "micro_batches": state.micro_batches,
+        "first_overflow": [row.first_overflow for row in rows],
+    }
+
+    def arrays() -> Iterator[tuple[str, Array]]:
+        for number, name in enumerate(tensors):
+            yield f"tensors/{number}", rounded(state.arrays[name], step.tensors[name].dtype)
+        for column, dtype in _NUMBER_COLUMNS.items():
+            yield f"history/{column}", np.array([getattr(row, column) for row in rows], dtype)
+
+    return write_archive(path, CHECKPOINT, manifest, arrays())
+
+
+def read_checkpoint(step: Graph, path: str | os.PathLike[str]) -> State:
+    with open_archive(path, CHECKPOINT) as archive:
+        manifest = archive.manifest(_Manifest)
+        _require_same_step(step, manifest, archive.path)
+        if (manifest.learning_rate is None) != (step.learning_rate is None):
+            raise archive.damaged(f"its learning rate is {manifest.learning_rate}")
+        policy, rows = _policy(archive, manifest), _rows(archive, manifest)
+        arrays = {
+            name: archive.array(f"tensors/{number}", step.tensors[name].dtype, step.tensors[name].shape)
+            for number, name in enumerate(manifest.tensors)
+        }
+    ordered = {name: arrays[name] for name in kept_names(step)}
+    level = Level(manifest.scale, manifest.clean_steps)
+    return State(ordered, manifest.learning_rate, policy, level, manifest.steps, manifest.micro_batches, rows)
+
+
+def _tensors(step: Graph) -> dict[str, _Tensor]:
+    trainable, tensors = set(step.trainable), (step.tensors[name] for name in kept_names(step))
+    return {
+        each.name: _Tensor(dtype=each.dtype.name, shape=list(map(int, each.shape)), trainable=each.name in trainable)
+        for each in tensors
+    }
+
+
+def _traits(step: Graph) -> dict[str, str]:
+    """What tells apart two steps with the same tensors. The batch's dimensions and recomputation change none of it."""
+    found: dict[str, set[str]] = {}
+    for node in descendants(step.nodes, step.trainable):
+        if node.phase is Phase.FORWARD and OPERATORS[node.op].family is not Family.VIEW:
+            found[f"the operator {node.op_type}"] = {"present"}
+    for node in step.nodes:
+        if node.op == "dropout_mask":
+            found.setdefault("the dropout ratio", set()).add(str(node.attrs["ratio"]))
+        for name in _OPTIMIZER_SETTINGS if node.phase is Phase.OPTIMIZER else ():
+            if name in node.attrs:
+                found.setdefault(f"the optimizer's {name}", set()).add(str(node.attrs[name]))
+    return {trait: ", ".join(sorted(values)) for trait, values in sorted(found.items())}
+
+
+def _require_same_step(step: Graph, manifest: _Manifest, path: Path) -> None:
+    firm = _differences({"the precision": manifest.precision}, {"the precision": step.precision})
+    firm += _differences(manifest.tensors, _tensors(step), "'{}'")
+    traits = _differences(manifest.traits, _traits(step))
+    if firm or (traits and manifest.tilegrad_version == this_release()):
+        raise TilegradError(
+            f"{path} is a checkpoint of another step: {listing(firm or traits, 4)}. "
+            f"Load it into a trainer for {manifest.workload} as that was made."
+        )
+    if traits:  # another release may make other nodes of the same model
+        warnings.warn(
+            f"{path} was written by tilegrad {manifest.tilegrad_version} for a step that differs: "
+            f"{listing(traits, 4)}. Its tensors fit, so they are loaded.",
+            TilegradWarning,
+            stacklevel=4,
+        )
+
+
+def _differences(saved: Mapping[str, object], own: Mapping[str, object], label: str = "{}") -> list[str]:
+    return [
+        f"{label.format(key)} is {saved.get(key, 'absent')} in the file and {own.get(key, 'absent')} here"
+        for key in {**saved, **own}
+        if saved.get(key) != own.get(key)
+    ]
+
+
+def _policy(archive: Archive, manifest: _Manifest) -> LossScale:
+    try:
+        policy = LossScale(**manifest.loss_scale.model_dump())
+    except TilegradError as error:
+        raise archive.damaged(str(error)) from None
+    lowest, highest = scale_range(policy)
+    if not lowest <= manifest.scale <= highest:
+        raise archive.damaged(f"its loss scale, {manifest.scale:g}, is not between {lowest:g} and {highest:g}")
+    return policy
+
+
+def _rows(archive: Archive, manifest: _Manifest) -> list[Row]:
+    if len(manifest.first_overflow) != manifest.steps:
+        raise archive.damaged(f"it has {manifest.steps:,} steps and a history of {len(manifest.first_overflow):,}")
+    columns = {
+        column: archive.array(f"history/{column}", dtype, (manifest.steps,)).tolist()
+        for column, dtype in _NUMBER_COLUMNS.items()
+    }
+    columns["first_overflow"] = manifest.first_overflow
+    return list(map(Row, *(columns[column] for column in Row._fields)))

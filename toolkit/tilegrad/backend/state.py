@@ -1,0 +1,102 @@
+"""All that a trainer knows besides its step."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tilegrad.backend.feeding import state_names
+from tilegrad.backend.scaling import Level, LossScale
+from tilegrad.errors import TilegradError, listing
+from tilegrad.graph import Array, Graph, Role
+from tilegrad.ops.operator import working_dtype
+
+
+class Row(NamedTuple):
+    """One step of the history."""
+
+    loss: float
+    scale: float
+    skipped: bool
+    retries: int
+    grad_norm: float
+    first_overflow: str | None
+    flushed_share: float
+
+
+ROW_TYPES = dict(zip(Row._fields, ("float64", "float64", "bool", "int64", "float64", "object", "float64"), strict=True))
+
+
+@dataclass(frozen=True)
+class State:
+    """No array is ever written to, so one assignment commits a step or a checkpoint."""
+
+    arrays: Mapping[str, Array]
+    learning_rate: float | None
+    policy: LossScale
+    level: Level
+    steps: int = 0
+    micro_batches: int = 0  # seeds the dropout masks
+    log: list[Row] = field(default_factory=list)  # shared with the next state, so only the first `steps` rows count
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.log[: self.steps]
+
+    def after_step(self, changed: Mapping[str, Array], level: Level, micro_batches: int, row: Row) -> State:
+        self.log[self.steps :] = [row]
+        return replace(
+            self,
+            arrays={**self.arrays, **{name: _row_major(array) for name, array in changed.items()}},
+            level=level,
+            steps=self.steps + 1,
+            micro_batches=self.micro_batches + micro_batches,
+        )
+
+
+def kept_names(step: Graph) -> list[str]:
+    """The tensors of `State.arrays`. Gradient buffers start empty in each step."""
+    return [name for name in state_names(step) if step.tensors[name].role is not Role.GRADIENT]
+
+
+def initial_state(step: Graph, policy: LossScale) -> State:
+    names = kept_names(step)
+    if absent := [name for name in names if name not in step.values]:
+        raise TilegradError(
+            f"{step.name} has no values for {listing(absent, 3)}. Costing needs none; to train, put its checkpoint or "
+            "external data file beside it."
+        )
+    _require_room(step, names)
+    # Through its shortest digits, float32's 0.001 reads as 0.001 and is fed back as the same bits.
+    rate = float(str(step.value(step.learning_rate).flat[0])) if step.learning_rate else None
+    return State({name: _row_major(step.value(name)) for name in names}, rate, policy, Level(policy.initial))
+
+
+def _row_major(array: Array) -> Array:
+    """The order of a sum follows the layout, so a checkpoint gives the same bits only if there is one layout."""
+    return np.asarray(array, order="C")
+
+
+def _require_room(step: Graph, names: list[str]) -> None:
+    # The old state stays until the new one is complete.
+    needed_bytes = sum(
+        tensor.size * working_dtype(tensor.dtype).itemsize * 2 if tensor.name in step.updates else tensor.size_bytes
+        for tensor in (step.tensors[name] for name in names)
+    )
+    if needed_bytes > (memory_bytes := _machine_memory_bytes()):
+        raise TilegradError(
+            f"Training {step.name} needs {needed_bytes:,} B for weights and optimizer state, and this machine has "
+            f"{memory_bytes:,} B. Train a smaller model; tg.analyze costs this one without making its weights."
+        )
+
+
+def _machine_memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows has no sysconf
+        return math.inf

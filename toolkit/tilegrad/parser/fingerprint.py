@@ -1,0 +1,60 @@
+"""A digest of the files that decide what a model costs. It depends on their bytes, not on their place or age."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnx import ModelProto
+
+from tilegrad.errors import TilegradError
+from tilegrad.parser.external import _FileSlice
+from tilegrad.parser.protobuf import read_file
+
+# External data up to this size may be a shape or an axis. What is larger is taken for a weight, which costs the same
+# whatever its values.
+_CONSTANT_ELEMENTS = 1024
+_ARTEFACTS = ("training_model.onnx", "optimizer_model.onnx", "checkpoint")
+
+
+def model_digest(source: str | os.PathLike[str] | ModelProto) -> str:
+    """`source` is anything that `load_onnx` has accepted."""
+    if isinstance(source, ModelProto):
+        return hashlib.sha256(source.SerializeToString(deterministic=True)).hexdigest()
+    digest = hashlib.sha256()
+    try:
+        for role, path in _files(Path(source).expanduser()).items():
+            with path.open("rb") as file:
+                digest.update(role.encode(errors="replace") + hashlib.file_digest(file, "sha256").digest())
+            for constant in () if path.name.endswith("checkpoint") else _external_constants(path):
+                digest.update(constant)
+    except OSError as error:
+        raise TilegradError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+    return digest.hexdigest()
+
+
+def _files(source: Path) -> dict[str, Path]:
+    """Those that loading may read, by the part that each plays."""
+    if source.is_dir():
+        files = {path.name: path for path in sorted(source.iterdir()) if path.is_file()}
+        is_training = any(name.endswith(_ARTEFACTS[0]) for name in files)
+        endings = _ARTEFACTS if is_training else (".onnx", "checkpoint")
+        return {name: path for name, path in files.items() if name.lower().endswith(endings)}
+    for ending in ("training_model.onnx", "eval_model.onnx"):
+        checkpoint = source.with_name(source.name.removesuffix(ending) + "checkpoint")
+        if source.name.endswith(ending) and checkpoint.is_file():
+            return {"model": source, "checkpoint": checkpoint}
+    return {"model": source}
+
+
+def _external_constants(path: Path) -> Iterator[bytes]:
+    try:
+        stored = read_file(path).stored
+    except TilegradError:  # then it is not the model that was loaded, only one beside it
+        return
+    for name in sorted(stored):
+        if isinstance(value := stored[name].value, _FileSlice) and math.prod(value.shape) <= _CONSTANT_ELEMENTS:
+            yield value().tobytes()

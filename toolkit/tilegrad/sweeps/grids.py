@@ -1,0 +1,66 @@
+"""Checks a grid and lists its points."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tilegrad.accelerator import Accelerator
+from tilegrad.accelerator.edit import accelerator_fields, matching_fields
+from tilegrad.errors import TilegradError, nearest
+
+MAX_POINTS = 100_000
+OPTIONS = ("fusion", "memory_budget", "mapping", "effort", "objective", "updates", "seed")
+Point = dict[str, Any]
+
+
+def points_of(grid: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any], chip: Accelerator) -> list[Point]:
+    """Every combination, the last key changing fastest."""
+    if not isinstance(grid, Mapping):
+        raise TilegradError(f"A grid is a dict such as {{'dims.batch': [1, 8]}}, not a {type(grid).__name__}.")
+    for key in (*grid, *fixed):
+        _check_key(key, chip)
+    if both := sorted(grid.keys() & fixed.keys()):
+        raise TilegradError(f"'{both[0]}' is both in the grid and fixed. Keep one.")
+    axes, count = {}, 1
+    for key, values in grid.items():
+        axes[key] = _values(key, values, MAX_POINTS // count + 1)  # an axis may be lazy and endless
+        count *= len(axes[key])
+        if count > MAX_POINTS:
+            raise TilegradError(
+                f"With '{key}' the grid has {count:,} points or more; the limit is {MAX_POINTS:,} sweep points. "
+                "Thin it out."
+            )
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def hardware_field(key: str) -> str | None:
+    if key == "precision" or key in OPTIONS or key.startswith("dims."):
+        return None
+    return key.removeprefix("hardware.")
+
+
+def _values(key: str, values: Any, most: int) -> list[Any]:
+    if isinstance(values, np.ndarray):
+        values = np.atleast_1d(values)
+    elif isinstance(values, set | frozenset):
+        values = sorted(values, key=lambda value: (0, value) if isinstance(value, Real) else (1, str(value)))
+    several = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping)
+    listed = list(itertools.islice(values, most)) if several else [values]
+    if not listed:
+        raise TilegradError(f"The grid has no values for '{key}'. Give at least one.")
+    return [value.item() if isinstance(value, np.generic) else value for value in listed]
+
+
+def _check_key(key: object, chip: Accelerator) -> None:
+    field = hardware_field(str(key))
+    if not isinstance(key, str) or (field is not None and not matching_fields(chip, field)):
+        known = ["precision", "dims.batch", *OPTIONS, *accelerator_fields(chip)]
+        raise TilegradError(
+            f"A sweep cannot vary '{key}': it is not a dimension, an option or a field of {chip.name}. "
+            f"{nearest(str(field or key), known)}"
+        )

@@ -1,0 +1,88 @@
+"""Turns a point into a job that any process can run."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilegrad.accelerator import Accelerator
+from tilegrad.accelerator.edit import with_changes
+from tilegrad.analysis import analyze, load_workload
+from tilegrad.analysis.mapping import read_mapping
+from tilegrad.analysis.workloads import WorkloadSource
+from tilegrad.errors import TilegradError, TilegradWarning
+from tilegrad.graph import Array, Graph
+from tilegrad.sweeps.grids import OPTIONS, Point, hardware_field
+from tilegrad.sweeps.keys import graph_key, point_key, source_key
+from tilegrad.training.precision import with_precision
+
+Outcome = dict[str, Any]  # a summary, or only "error"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One analysis, with nothing in it that needs the user's files."""
+
+    graph: Graph
+    chip: Accelerator
+    options: dict[str, Any]
+    key: str  # equal for two jobs only if their results are
+
+    def __call__(self) -> Outcome:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TilegradWarning)  # the column `fits` says so
+                return dict(analyze(self.graph, self.chip, progress=False, **self.options).summary)
+        except TilegradError as error:
+            return {"error": str(error)}
+
+
+class Finished(NamedTuple):
+    job: Job
+    outcome: Outcome
+    is_final: bool = True  # running the job again would give the same, as it would not after a worker's death
+
+
+def failed(cause: str) -> Outcome:
+    return {"error": f"The worker failed: {cause}"}
+
+
+class Jobs:
+    """Makes jobs, loading each distinct graph once."""
+
+    def __init__(self, workload: WorkloadSource, chip: Accelerator, for_store: bool) -> None:
+        self._workload, self._chip, self._for_store = workload, chip, for_store
+        self._graph = lru_cache(maxsize=64, typed=True)(self._load)
+
+    def of(self, settings: Point) -> Job:
+        settings = {key: value.item() if isinstance(value, np.generic) else value for key, value in settings.items()}
+        dims = {key.removeprefix("dims."): size for key, size in settings.items() if key.startswith("dims.")}
+        precision = settings.get("precision")
+        if not all(isinstance(value, str | int | float | None) for value in (precision, *dims.values())):
+            raise TilegradError("A dimension takes one number at each point, and a precision one name.")
+        graph, workload = self._graph(precision, **dims)
+        changes = {field: value for key, value in settings.items() if (field := hardware_field(key))}
+        chip = with_changes(self._chip, changes)
+        options = {key: settings[key] for key in OPTIONS if key in settings}
+        if (mapping := options.get("mapping")) is not None:
+            options["mapping"] = read_mapping(mapping).document.data  # here an error can still name the file and line
+        return Job(graph, chip, options, point_key(workload, chip, options))
+
+    @cached_property
+    def _source_key(self) -> str | None:
+        """Within one sweep the source is the same throughout, so only a store needs its files read."""
+        return source_key(self._workload) if self._for_store else ""
+
+    def _load(self, precision: str | None, /, **dims: int) -> tuple[Graph, str]:
+        graph = load_workload(self._workload, dims or None)
+        graph = graph if precision is None else with_precision(graph, precision)
+        bare = replace(graph, values=dict.fromkeys(graph.values, _left_behind), origin=None, model=None)
+        return bare, graph_key(bare, self._source_key, dims, precision)
+
+
+def _left_behind() -> Array:
+    raise TilegradError("A sweep only costs its graphs, so their values stay with the caller.")

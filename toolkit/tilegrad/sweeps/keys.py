@@ -1,0 +1,130 @@
+"""The name of a point in a store: a digest of what the user asked for.
+
+Later releases must find the same names, so none depends on tilegrad's version, a library, a path or a hash order. A
+workload is known by its source wherever it has one, because the graph that we make of it may improve.
+tests/data/formats holds a store that pins these names: after renaming a field of a record, spell its old name here.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilegrad.accelerator import Accelerator
+from tilegrad.analysis.recipes import RECIPE_SUFFIXES
+from tilegrad.analysis.workloads import WorkloadSource
+from tilegrad.bundled import bundled_folder
+from tilegrad.errors import TilegradError
+from tilegrad.files import fold, locate_or_bundled, locate_reference, read_yaml
+from tilegrad.graph import Graph
+from tilegrad.ops import OPERATORS
+from tilegrad.parser.fingerprint import model_digest
+from tilegrad.tiler.members import member_of
+
+_PROSE = ("name", "notes", "description")
+# The rest of a graph follows from these, or only says where it came from.
+_GRAPH_FIELDS = (
+    "nodes", "inputs", "outputs", "parameters", "trainable", "updates", "gradients", "loss", "micro_batches",
+    "precision", "masters", "learning_rate", "loss_scale", "finite",
+)  # fmt: skip
+
+
+def point_key(workload: str, chip: Accelerator, options: Mapping[str, Any]) -> str:
+    """`workload` is from `graph_key`."""
+    hardware = {name: value for name, value in _record(chip).items() if name not in _PROSE}
+    return _digest({"workload": workload, "accelerator": hardware, "options": dict(sorted(options.items()))})
+
+
+def source_key(source: WorkloadSource) -> str | None:
+    """What a workload that has been loaded was made from. None for a graph, which is its own source."""
+    if isinstance(source, Graph):
+        return None
+    if isinstance(source, Mapping):
+        return _recipe_key(source, Path())
+    if isinstance(source, str | os.PathLike):
+        source = locate_or_bundled(source, bundled_folder("workloads"), "workload")
+        if source.name.strip().lower().endswith(RECIPE_SUFFIXES):
+            document = read_yaml(source)
+            return _recipe_key(document.data, document.folder)
+    return model_digest(source)
+
+
+def graph_key(graph: Graph, source: str | None, dims: Mapping[str, int], precision: str | None) -> str:
+    """`graph` was made from `source`, a `source_key`, with these dimensions and this precision."""
+    made_from = _described(graph) if source is None else [source, _sorted(dims), precision]
+    return _digest([made_from, _users_operators(graph)])
+
+
+def _recipe_key(recipe: Mapping[Any, Any], folder: Path) -> str:
+    content = {fold(key): value for key, value in recipe.items() if fold(key) not in ("description", "format_version")}
+    if (model := str(content["model"]).strip()).lower().endswith(".onnx"):
+        content["model"] = model_digest(locate_reference(model, folder))
+    return _digest(_sorted(content))
+
+
+def _described(graph: Graph) -> dict[str, Any]:
+    parts = {name: getattr(graph, name) for name in _GRAPH_FIELDS}
+    return {**_plain(parts), "tensors": _plain(graph.tensors), "values": sorted(graph.values)}
+
+
+def _users_operators(graph: Graph) -> list[Any]:
+    """No file holds their definitions, and one that is registered again keeps its name."""
+    nodes = [node for node in graph.nodes if node.op.startswith("user:")]
+    described = {
+        _digest([node.op, OPERATORS[node.op].family, *_plain((member.nest, member.shapes, member.element_bytes))])
+        for node, member in ((node, member_of(node, graph.tensors)) for node in nodes)
+    }
+    return [sorted(described), sorted(graph.parameters)] if nodes else []
+
+
+def _record(record: Any) -> dict[str, Any]:
+    """Fields at their defaults are left out, so that a release can add a field without changing any key."""
+    values = {each.name: (getattr(record, each.name), each.default) for each in fields(record)}
+    return {name: _plain(value) for name, (value, default) in sorted(values.items()) if value != default}
+
+
+def _plain(value: Any) -> Any:
+    """Our records as JSON's types. The last bits of a float depend on the order in which it was worked out."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.14g}")
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    if isinstance(value, np.dtype):
+        return value.name
+    return _record(value) if is_dataclass(value) else value
+
+
+def _sorted(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {str(key): _sorted(value[key]) for key in sorted(value, key=str)}
+
+
+def _digest(content: object) -> str:
+    """Dictionaries keep their order, which in a mapping decides between patterns."""
+    try:
+        return hashlib.sha256(json.dumps(content, default=_for_json).encode()).hexdigest()
+    except (TypeError, ValueError) as error:  # a key that is no text or number, or a list that holds itself
+        raise TilegradError(f"A sweep cannot tell its points apart: {error}. Use numbers, text and lists.") from None
+
+
+def _for_json(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    raise TypeError(f"a setting is a {type(value).__name__}")
