@@ -71,9 +71,10 @@ def matches(argument: str, pattern: str, *choices: Mapping[str, Sequence[str]], 
     for names in choices:
         if pattern in names:
             return list(names[pattern])
-    for names in choices:
-        if found := [meaning for name in names if fnmatchcase(name, pattern) for meaning in names[name]]:
-            return found
+    for cased in (str, str.casefold):  # letter case counts only if some name has it
+        for names in choices:
+            if found := [each for name in names if fnmatchcase(cased(name), cased(pattern)) for each in names[name]]:
+                return found
     valid = {name for names in choices for name in names}
     raise TilegradError(f"{argument}: '{pattern}' matches no {kind}. {nearest(pattern, valid)}")
 
