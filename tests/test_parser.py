@@ -224,7 +224,7 @@ BRANCH = "branch () => (float[2] r) { r = Relu(x) }"
         ("float[2] x, bool c", f"y = If<then_branch={BRANCH}, else_branch={BRANCH}>(c)", "(If): control flow"),
         ("seq(float[2]) x", "y = Identity(x)", "sequences are not supported: x"),
         ("sparse_tensor(float[2]) x", "y = Identity(x)", "'x' has a sparse tensor type"),
-        ("string[2] x", "y = Identity(x)", "'x' has the data type STRING"),
+        ("string[2] x", "y = Identity(x)", "'x': the data type string"),
         ("float[] x", "y = Relu(x)", "'x' has no shape"),
         ("float[2] x", "a = Add(x, y) y = Relu(a)", "cycle"),
         ("float[2] x", "y = Relu(z)", "reads 'z'"),

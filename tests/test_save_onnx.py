@@ -70,7 +70,7 @@ def test_large_weights_go_beside_the_model(step, path, monkeypatch):
 
 def test_a_failed_save_leaves_the_earlier_file(step, path, monkeypatch):
     def unreadable():
-        raise OSError("the disk is gone")
+        raise OSError(5, "the disk is gone")
 
     monkeypatch.setattr(export, "MAX_FILE_BYTES", 1000)
     path.write_text("earlier")
@@ -83,11 +83,14 @@ def test_a_failed_save_leaves_the_earlier_file(step, path, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda model: setattr(model.opset_import[1], "version", 99), "version 99 of the 'tilegrad' domain"),
+        (lambda model: setattr(model.opset_import[1], "version", 99), "format version 99"),
         (lambda model: model.ClearField("metadata_props"), "metadata tilegrad.graph"),
-        (lambda model: setattr(model.graph.node[0], "op_type", "user:Lost"), "register_operator"),
-        (lambda model: setattr(model.graph.value_info[0].type.tensor_type.shape.dim[0], "dim_value", 77), "gives"),
-        (lambda model: model.graph.node[0].ClearField("attribute"), "is malformed"),
+        (lambda model: setattr(model.graph.node[0], "op_type", "relu"), "have changed since"),
+        (
+            lambda model: setattr(model.graph.value_info[0].type.tensor_type.shape.dim[0], "dim_value", 77),
+            "have changed since",
+        ),
+        (lambda model: model.graph.node[0].ClearField("attribute"), "have changed since"),
     ],
 )
 def test_a_damaged_file_is_refused(step, path, damage, message):

@@ -129,12 +129,14 @@ class Graph:
     masters: Mapping[str, str] = field(default_factory=dict)  # trainable half parameter -> its float32 copy
     loss_scale: str | None = None  # the stored float32 scalar that seeds the backward pass
     finite: str | None = None  # the bool scalar that is true when no gradient holds a NaN or an infinity
+    absences: Mapping[str, str] = field(default_factory=dict)  # why a stored tensor has no value, where that is known
 
     def value(self, name: str) -> Array:
         """The stored value of a weight, state or constant."""
         if name not in self.values:
+            reason = f": {self.absences[name]}" if name in self.absences else ""
             raise TilegradError(
-                f"{self.name} has no value for '{name}'. Costing needs none; to run the graph, "
+                f"{self.name} has no value for '{name}'{reason}. Costing needs none; to run the graph, "
                 "put its checkpoint or external data file beside it, or pass the tensor as an input."
             )
         value = self.values[name]

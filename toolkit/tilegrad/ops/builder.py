@@ -11,11 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph, Node, Phase, Role, Shape, Tensor, Value
-from tilegrad.ops.operator import OPERATORS
+from tilegrad.ops.limits import MAX_RANK, FoldingBudget, require_node_count
+from tilegrad.ops.operator import OPERATORS, Family
 
 MAX_FOLDED_ELEMENTS = 1 << 16  # larger results stay nodes, so that loading allocates next to nothing
 MAX_EVALUATED_ELEMENTS = 1 << 24
 RANDOM_COUNTER = "random_counter"
+_CALL_OPERATIONS = 1 << 10  # what running a node is worth, however small it is
+_LISTED_NUMBER_BYTES = 40  # a Python number, and its place in a tuple
 
 _RESULT_ROLES = {
     Phase.FORWARD: Role.ACTIVATION,
@@ -46,6 +49,7 @@ class Builder:
         self.reserved: set[str] = set()  # tensor names that `add` must leave free
         self.source, self.op_type, self.phase = "graph", "", Phase.FORWARD
         self._base = base
+        self._budget = FoldingBudget()
         self._sources = {node.source for node in self.nodes}
         self._node_names = {node.name for node in self.nodes}
         self._suffixes: dict[str, int] = {}
@@ -69,6 +73,7 @@ class Builder:
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         array = np.asarray(value) if dtype is None else np.asarray(value).astype(dtype)
+        self._budget.spend(size_bytes=array.nbytes)
         tensor = self.declare(self.fresh_name(f"{self.source}:constant"), array.shape, array.dtype, Role.INPUT, array)
         self.foldable.add(tensor.name)
         return tensor
@@ -88,6 +93,9 @@ class Builder:
 
     def add_many(self, op: str, /, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
         operator = OPERATORS[op]
+        require_node_count(len(self.nodes) + 1)
+        tables = [value for value in attrs.values() if isinstance(value, tuple) and len(value) > MAX_RANK]
+        self._budget.spend(size_bytes=_LISTED_NUMBER_BYTES * sum(map(len, tables)))
         outputs = []
         for shape, dtype in operator.infer(attrs, inputs):
             tensor = Tensor(self.fresh_name(f"{self.source}:{op}"), shape, dtype, _RESULT_ROLES[self.phase])
@@ -132,16 +140,18 @@ class Builder:
         missing = tuple(name for name in needed if name not in made and name not in self.values)
         if missing:
             raise NotConstantError(
-                f"'{tensor.name}' must be known before the graph runs, but depends on '{missing[0]}', "
-                "which has no stored value. Export the model with it as a constant.",
+                f"'{missing[0]}' decides a shape, so it must be known before the graph runs, but has no stored value. "
+                "Export the model with it as a constant.",
                 missing,
             )
-        if any(self.tensors[name].size > MAX_EVALUATED_ELEMENTS for name in needed):
+        largest = max(self.tensors[name].size for name in (*needed, *made))
+        if largest > MAX_EVALUATED_ELEMENTS:
             raise TilegradError(
-                f"Working out '{tensor.name}' passes the limit of {MAX_EVALUATED_ELEMENTS:,} elements for constant "
-                "folding. Export the model with it as a constant."
+                f"working out '{tensor.name}' takes a tensor of {largest:,} elements, past the limit of "
+                f"{MAX_EVALUATED_ELEMENTS:,} for constant folding. Export the model with it as a constant."
             )
         known = {name: self.values[name] for name in needed if name not in made}
+        self._budget.spend(size_bytes=sum(self.tensors[name].size_bytes for name in known if callable(known[name])))
         for node in nodes:
             known.update(self._run(node, known))
         return _loaded(known[tensor.name])
@@ -179,9 +189,17 @@ class Builder:
         operator = OPERATORS[node.op]
         inputs, outputs = [self.tensors[name] for name in node.inputs], [self.tensors[name] for name in node.outputs]
         tile = operator.whole_tile(node.attrs, inputs, outputs)
-        results = operator.compute(tile, [_loaded(known[name]) for name in node.inputs])
+        operations = _CALL_OPERATIONS + sum(tensor.size for tensor in outputs)
+        if operator.family is not Family.VIEW:
+            operations += operator.nest(node.attrs, inputs, outputs).points(tile.box)
+        self._budget.spend(operations=operations)
+        arrays = [_loaded(known[name]) for name in node.inputs]
         with np.errstate(all="ignore"):
-            return {t.name: result.astype(t.dtype, copy=False) for t, result in zip(outputs, results, strict=True)}
+            computed = zip(outputs, operator.compute(tile, arrays), strict=True)
+            results = {tensor.name: result.astype(tensor.dtype, copy=False) for tensor, result in computed}
+        fresh = [result for result in results.values() if not any(np.may_share_memory(result, a) for a in arrays)]
+        self._budget.spend(size_bytes=sum(result.nbytes for result in fresh))
+        return results
 
     def _unused(self, wanted: str, *taken: Mapping[str, object] | set[str]) -> str:
         name = wanted

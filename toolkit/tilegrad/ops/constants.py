@@ -10,25 +10,16 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Role, Tensor, is_float
 from tilegrad.ops.builder import MAX_FOLDED_ELEMENTS
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import broadcast_shape
 from tilegrad.ops.rules import call_rule, required_integers
 
-_CONSTANT_FORMS = {
-    "value": None,
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
-
 
 @lowers("Constant")
 def _constant(call: Call) -> Tensor:
-    for name, dtype in _CONSTANT_FORMS.items():
-        if name in call.attributes:
-            return call.builder.constant(call.attr(name), dtype)
-    raise TilegradError(f"{', '.join(call.attributes) or 'no value'} is not supported. Store a dense numeric tensor.")
+    """Only outside ONNX's domain. The parser keeps the others unread, as it does initializers."""
+    return call.builder.constant(call.attr("value"))
 
 
 @lowers("ConstantOfShape")
@@ -90,7 +81,7 @@ def _eye_like(call: Call) -> Tensor:
     builder, x = call.builder, call.input(0)
     if x.rank != 2:
         raise TilegradError(f"it needs a matrix, not {list(x.shape)}.")
-    diagonal = builder.constant(np.arange(x.shape[0])[:, None] + call.attr("k", 0))
-    ones = builder.add("equal", diagonal, builder.constant(np.arange(x.shape[1])))
+    diagonal = builder.constant(positions(x.shape[0])[:, None] + call.attr("k", 0))
+    ones = builder.add("equal", diagonal, builder.constant(positions(x.shape[1])))
     code = call.attr("dtype", None)
     return builder.cast(ones, x.dtype) if code is None else call_rule(builder, "Cast", ones, to=code)

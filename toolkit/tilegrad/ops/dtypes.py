@@ -26,7 +26,8 @@ _BY_ONNX_CODE: dict[int, type[np.generic]] = {
     13: np.uint64,
     16: ml_dtypes.bfloat16,
 }
-_REFUSED = {8: "string", 14: "complex64", 15: "complex128", 21: "uint4", 22: "int4", 23: "float4e2m1"}
+DTYPES_BY_NAME = {np.dtype(kind).name: np.dtype(kind) for kind in _BY_ONNX_CODE.values()}
+_REFUSED = {0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 21: "uint4", 22: "int4", 23: "float4e2m1"}
 _REFUSED |= {17: "float8e4m3fn", 18: "float8e4m3fnuz", 19: "float8e5m2", 20: "float8e5m2fnuz", 24: "float8e8m0"}
 _REFUSED |= {25: "uint2", 26: "int2"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Shape, Tensor
 from tilegrad.ops.builder import Builder
+from tilegrad.ops.limits import MAX_LIST_LENGTH
 
 REQUIRED: Any = object()
 
@@ -31,15 +33,20 @@ class Call:
     declared_shapes: tuple[Shape | None, ...]  # for each output, where the file states it in full
     # For ONNX Runtime's gradient of a tensor `t`, named `t_grad` or `t_grad_N`: the shape of `t`, if known by now.
     primal_shapes: tuple[Shape | None, ...] = ()
+    faults: Mapping[str, str] = field(default_factory=dict)  # what is wrong with an attribute, should a rule want it
     asked: set[str] = field(default_factory=set)
+    read: set[int] = field(default_factory=set)  # the positions of the inputs that the rule has looked at
 
     def attr(self, name: str, default: Any = REQUIRED) -> Any:
         self.asked.add(name)
+        if name in self.faults:
+            raise TilegradError(f"the attribute '{name}' {self.faults[name]}. Export the model again.")
         if default is REQUIRED and name not in self.attributes:
             raise TilegradError(f"the attribute '{name}' is missing. Export the model again.")
         return self.attributes.get(name, default)
 
     def optional(self, position: int) -> Tensor | None:
+        self.read.add(position)
         return self.inputs[position] if position < len(self.inputs) else None
 
     def input(self, position: int) -> Tensor:
@@ -49,7 +56,9 @@ class Call:
         return tensor
 
     def all_inputs(self) -> list[Tensor]:
-        return [self.input(position) for position in range(max(1, len(self.inputs)))]
+        """At least one. Absent inputs at the end do not count."""
+        count = max((position + 1 for position, tensor in enumerate(self.inputs) if tensor), default=1)
+        return [self.input(position) for position in range(count)]
 
     def constant(self, position: int) -> Array:
         """The value of an input that must be known now, such as a shape."""
@@ -57,10 +66,19 @@ class Call:
 
     def integers(self, position: int, attribute: str | None = None) -> tuple[int, ...] | None:
         """A list that is an input in new opsets and an attribute in old ones. None if it is neither."""
-        if self.optional(position) is not None:
-            return tuple(int(value) for value in self.constant(position).reshape(-1))
-        values = self.attr(attribute, None) if attribute else None
-        return None if values is None else tuple(values)
+        tensor = self.optional(position)
+        if tensor is None:
+            listed = self.attr(attribute, None) if attribute else None
+            return None if listed is None else tuple(listed)
+        if tensor.size > max(MAX_LIST_LENGTH, len(self.wanted)):
+            raise TilegradError(
+                f"input {position} lists {tensor.size:,} numbers, past the limit of {MAX_LIST_LENGTH:,}. "
+                "Export the model again."
+            )
+        values = self.constant(position).reshape(-1).tolist()
+        if not all(map(math.isfinite, values)):
+            raise TilegradError(f"input {position} must be whole numbers, not {values}. Export the model again.")
+        return tuple(map(int, values))
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]

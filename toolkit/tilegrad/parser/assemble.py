@@ -24,6 +24,7 @@ from tilegrad.parser.parameters import (
     has_dotted_name,
 )
 from tilegrad.parser.saved import is_saved, read_saved
+from tilegrad.parser.schemas import NEWEST_OPSET
 from tilegrad.parser.source import Source, SourceNode, blaming, upstream
 from tilegrad.parser.training import Training
 from tilegrad.parser.weights import Filled
@@ -42,7 +43,22 @@ class Model:
         with blaming(self.source.label):
             if is_saved(self.source):
                 return read_saved(self.source, dims)
-            return _Assembly(self, dims, static_values).graph()
+            graph = _Assembly(self, dims, static_values).graph()
+            if graph.parameters or not (other := _with_constants_as_initializers(self.source)):
+                return graph
+            # Some exporters, such as Paddle's, write every weight as a Constant node.
+            weighted = _Assembly(replace(self, source=other), dims, static_values).graph()
+            return weighted if weighted.parameters else graph
+
+
+def _with_constants_as_initializers(source: Source) -> Source | None:
+    """None if no Constant node could be a weight."""
+    changed = {
+        name: replace(tensor, is_constant_node=False)
+        for name, tensor in source.stored.items()
+        if tensor.is_constant_node and tensor.shape and is_float(tensor.dtype)
+    }
+    return replace(source, stored={**source.stored, **changed}) if changed else None
 
 
 class _Assembly:
@@ -55,6 +71,8 @@ class _Assembly:
         self.dimensions = Dimensions(self.source, dims, {name: value.shape for name, value in self.static.items()})
         self.importer = Importer(self.source)
         self.roles = self._known_roles()
+        stored = {**self.source.stored, **model.checkpoint.tensors}
+        self.absences = {name: tensor.absence for name, tensor in stored.items() if tensor.value is None}
         self.fed = [name for name in self.source.inputs if name in self.static or name not in self.roles]
 
     def graph(self) -> Graph:
@@ -65,6 +83,10 @@ class _Assembly:
             try:
                 self.importer.lower(node, self.training.phases.get(node.name, Phase.FORWARD))
             except NotConstantError as error:
+                if absent := [name for name in error.missing if name in self.absences]:
+                    raise TilegradError(
+                        f"{node}: '{absent[0]}' decides a shape, but {self.absences[absent[0]]}. Restore the data."
+                    ) from error
                 if not error.missing or not set(self.fed).issuperset(error.missing):
                     raise
                 return self._awaiting_values(node, error.missing)
@@ -79,6 +101,7 @@ class _Assembly:
             loss=loss,
             learning_rate=learning_rate,
             removed=self._removed(outputs),
+            absences=self.absences,
         )
         graph = self._with_roles(graph)
         graph = prune(self._with_origin(replace(graph, notes=(*graph.notes, *self._notes(graph)))))
@@ -212,6 +235,15 @@ class _Assembly:
 
     def _notes(self, graph: Graph) -> list[str]:
         notes = list(self.training.notes)
+        if (opset := self.source.opsets.get("", 0)) > NEWEST_OPSET:
+            notes.append(
+                f"Opset {opset} is newer than this tilegrad, so its operators are read as in opset {NEWEST_OPSET}."
+            )
+        if self.absences:
+            notes.append(
+                f"Tensors have no values ({listing(self.absences, 3)}), so the graph can be costed but not run: "
+                f"{next(iter(self.absences.values()))}."
+            )
         if graph.removed:
             notes.append(f"Nodes that reach no output or update are left out: {listing(graph.removed, 3)}.")
         if not graph.trainable:

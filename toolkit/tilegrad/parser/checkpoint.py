@@ -12,12 +12,15 @@ from typing import Any
 from flatbuffers.table import Table
 
 from tilegrad.errors import TilegradError
-from tilegrad.parser.protobuf import read_bytes
-from tilegrad.parser.source import MAX_RANK, Stored, require_sane_shape
-from tilegrad.parser.weights import FileSlice, dtype_of
+from tilegrad.ops.limits import MAX_RANK, require_sane_shape
+from tilegrad.parser.external import DataFile, ExternalData
+from tilegrad.parser.files import read_bytes, require_file
+from tilegrad.parser.source import Stored
+from tilegrad.parser.weights import dtype_of
 
-MAX_ENTRIES = 1_000_000
-MAX_NAME_BYTES = 4096
+MAX_CHECKPOINT_TENSORS = 100_000
+MAX_CHECKPOINT_NAME_BYTES = 4096
+_VERSION = 2  # the newest that we have seen
 _DAMAGED = "the checkpoint is truncated or damaged. Copy it again, or remove it: costing needs no weights."
 
 
@@ -30,13 +33,14 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    require_file(path)
     data = read_bytes(path)
     if data[4:8] != b"ODTC":
         raise TilegradError(
             "this is not an ONNX Runtime checkpoint. Replace it, or remove it: costing needs no weights."
         )
     try:
-        return _Reader(data, path.absolute()).checkpoint()
+        return _Reader(data, path).checkpoint()
     except (struct.error, TypeError, ValueError) as error:
         raise TilegradError(_DAMAGED) from error
 
@@ -45,10 +49,16 @@ class _Reader:
     """The library trusts the lengths in a file, so each is checked here against the file's size."""
 
     def __init__(self, data: bytes, path: Path) -> None:
-        self._data, self._path, self._entries = data, path, 0
+        self._data, self._file, self._entries = data, DataFile.at(path), 0
+        self._external, self._external_name = ExternalData(path), f"{path.name}.data"
 
     def checkpoint(self) -> Checkpoint:
         root = self._table_at(0)
+        if (version := self._scalar(root, 0, "<i", 0)) > _VERSION:
+            raise TilegradError(
+                f"it has version {version} of ONNX Runtime's format, and this tilegrad reads up to {_VERSION}. "
+                "Upgrade tilegrad, or remove it: costing needs no weights."
+            )
         if (module_at := self._field(root, 1)) is None:
             raise TilegradError(_DAMAGED)
         module = self._table_at(module_at)
@@ -60,13 +70,16 @@ class _Reader:
         settings = {(self._scalar(group, 1, "<q", 0), self._scalar(group, 2, "<f", 0.0)) for group in groups}
         if len(settings) > 1:
             raise TilegradError("its optimizer groups differ in step or learning rate. Save it with one group.")
+        steps_done, learning_rate = settings.pop()
+        if steps_done < 0 or not 0 <= learning_rate < math.inf:
+            raise TilegradError(f"it is at step {steps_done} with a learning rate of {learning_rate}, so {_DAMAGED}")
         moments = {
             (self._name(state), kind): moment
             for group in groups
             for state in self._tables(group, 3)
             for kind, moment in map(self._tensor, self._tables(state, 1))
         }
-        return Checkpoint(tensors, moments, *settings.pop())
+        return Checkpoint(tensors, moments, steps_done, learning_rate)
 
     def _tensor(self, table: Table) -> tuple[str, Stored]:
         name, (dims_at, rank) = self._name(table), self._vector(table, 2, 8)
@@ -76,14 +89,11 @@ class _Reader:
         require_sane_shape(name, shape)
         dtype = dtype_of(self._scalar(table, 3, "<i", 0), name)
         if (external_at := self._scalar(table, 6, "<q", -1)) >= 0:
-            beside = self._path.with_name(f"{self._path.name}.data")
-            return name, Stored(
-                shape, dtype, FileSlice(beside, external_at, shape, dtype) if beside.is_file() else None
-            )
+            return name, self._external.tensor(name, self._external_name, external_at, shape, dtype)
         start, size_bytes = self._vector(table, 4, 1)
         if size_bytes != math.prod(shape) * dtype.itemsize:
             raise TilegradError(f"'{name}', {dtype}{list(shape)}, has {size_bytes:,} B of data, so {_DAMAGED}")
-        return name, Stored(shape, dtype, FileSlice(self._path, start, shape, dtype))
+        return name, self._file.tensor(name, start, shape, dtype)
 
     def _table_at(self, pointer_at: int) -> Table:
         return Table(self._data, pointer_at + struct.unpack_from("<I", self._data, pointer_at)[0])
@@ -106,12 +116,14 @@ class _Reader:
     def _tables(self, table: Table, slot: int) -> list[Table]:
         start, length = self._vector(table, slot, 4)
         self._entries += length
-        if self._entries > MAX_ENTRIES:
-            raise TilegradError(f"it passes the limit of {MAX_ENTRIES:,} tensors. Save a part of the model.")
+        if self._entries > MAX_CHECKPOINT_TENSORS:
+            raise TilegradError(f"it passes the limit of {MAX_CHECKPOINT_TENSORS:,} tensors. Save a part of the model.")
         return [self._table_at(start + 4 * index) for index in range(length)]
 
     def _name(self, table: Table) -> str:
         start, length = self._vector(table, 0, 1)
-        if length > MAX_NAME_BYTES:
-            raise TilegradError(_DAMAGED)
+        if length > MAX_CHECKPOINT_NAME_BYTES:
+            raise TilegradError(
+                f"a name has {length:,} B, past the limit of {MAX_CHECKPOINT_NAME_BYTES:,}, so {_DAMAGED}"
+            )
         return self._data[start : start + length].decode()

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import json
 import os
-import tempfile
-from dataclasses import replace
+import uuid
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from tilegrad.errors import TilegradError, listing
+from tilegrad.files.writing import checked_path, write_atomically
 from tilegrad.graph import Graph, Node, Tensor
 from tilegrad.ops.lowering import OWN_DOMAIN
-from tilegrad.parser.protobuf import MAX_FILE_BYTES
-from tilegrad.parser.saved import FORMAT_VERSION, METADATA_KEYS, metadata_of
-from tilegrad.parser.source import unique_names
+from tilegrad.parser.external import ExternalData
+from tilegrad.parser.files import MAX_FILE_BYTES
+from tilegrad.parser.protobuf import read_model
+from tilegrad.parser.saved import DIGEST_KEY, FORMAT_VERSION, METADATA_KEYS, digest_of, metadata_of
+from tilegrad.parser.source import blaming, unique_names
 
 _IR_VERSION, _ONNX_OPSET = 10, 21
 _MIN_EXTERNAL_BYTES = 1024
@@ -45,11 +49,17 @@ def save_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
             f"The shapes in {graph.name} depend on the values of {listing(graph.static_inputs)}, and a saved graph's "
             "shapes are fixed. Export the model with those inputs as constants."
         )
-    model = _structure(graph)
+    target = Path(os.path.realpath(checked_path(path)))
+    with blaming(f"{graph.name} cannot be saved"):
+        model = _structure(graph)
+        external = _add_small_data(graph, model)
+        new_data_file = _write_external(graph, external, target) if external else None
     try:
-        _write(graph, model, Path(path).expanduser().resolve())
-    except OSError as error:
-        raise TilegradError(f"{path}: {error.strerror or error}. Check the path and its permissions.") from error
+        write_atomically(path, model.SerializeToString())
+    except TilegradError:
+        if new_data_file:
+            new_data_file.unlink()
+        raise
 
 
 def _structure(graph: Graph) -> ModelProto:
@@ -73,11 +83,12 @@ def _structure(graph: Graph) -> ModelProto:
     opsets = [helper.make_opsetid("", _ONNX_OPSET), helper.make_opsetid(OWN_DOMAIN, FORMAT_VERSION)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="tilegrad")
     records = {
-        Graph: metadata_of(replace(graph, symbolic_shapes={name: tensors[name].shape for name in graph.inputs})),
+        Graph: metadata_of(graph),
         Node: dict(zip(names, map(metadata_of, graph.nodes), strict=True)),
         Tensor: {name: {"dtype": tensor.dtype.name, **metadata_of(tensor)} for name, tensor in tensors.items()},
     }
     helper.set_model_props(model, {key: json.dumps(records[kind]) for kind, key in METADATA_KEYS.items()})
+    model.metadata_props.add(key=DIGEST_KEY, value=digest_of(read_model(model, "", "", ExternalData(None))))
     return model
 
 
@@ -97,7 +108,8 @@ def _bytes(graph: Graph, name: str) -> bytes:
     return np.asarray(graph.value(name), graph.tensors[name].dtype).tobytes()
 
 
-def _write(graph: Graph, model: ModelProto, path: Path) -> None:
+def _add_small_data(graph: Graph, model: ModelProto) -> list[TensorProto]:
+    """Fill the initializers that the file has room for, and return the others."""
     sizes_bytes = {proto.name: graph.tensors[proto.name].size_bytes for proto in model.graph.initializer}
     total_bytes = model.ByteSize() + sum(size + _INITIALIZER_HEADER_BYTES for size in sizes_bytes.values())
     external = []
@@ -106,21 +118,17 @@ def _write(graph: Graph, model: ModelProto, path: Path) -> None:
             external.append(proto)
         else:
             proto.raw_data = _bytes(graph, proto.name)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tilegrad-") as folder:
-        data_name = _write_external(graph, external, Path(folder, "data"), path.name) if external else None
-        Path(folder, "model").write_bytes(model.SerializeToString())
-        if data_name:
-            Path(folder, "data").replace(path.with_name(data_name))
-        Path(folder, "model").replace(path)
+    return external
 
 
-def _write_external(graph: Graph, protos: list[TensorProto], draft: Path, model_name: str) -> str:
-    """Write one tensor at a time, and return the name that the file must get.
+def _write_external(graph: Graph, protos: list[TensorProto], model_path: Path) -> Path | None:
+    """Write one tensor at a time. Returns the data file, unless it was there already.
 
-    The name holds a digest, so an earlier model, on disk or lazily loaded, never meets another's weights.
+    Its name holds a digest, so an earlier model, on disk or lazily loaded, never meets another's weights.
     """
     digest = hashlib.sha256()
-    with draft.open("wb") as file:
+
+    def write(file: IO[bytes]) -> None:
         for proto in protos:
             data = _bytes(graph, proto.name)
             proto.data_location = TensorProto.EXTERNAL
@@ -128,7 +136,15 @@ def _write_external(graph: Graph, protos: list[TensorProto], draft: Path, model_
             proto.external_data.add(key="length", value=str(len(data)))
             file.write(data)
             digest.update(data)
-    name = f"{model_name}.{digest.hexdigest()[:12]}.data"
-    for proto in protos:
-        proto.external_data.add(key="location", value=name)
-    return name
+
+    draft = model_path.parent / f".{uuid.uuid4().hex}.data"
+    try:
+        write_atomically(draft, write)
+        path = draft.with_name(f"{model_path.name}.{digest.hexdigest()[:12]}.data")
+        for proto in protos:
+            proto.external_data.add(key="location", value=path.name)
+        if path.is_file() and filecmp.cmp(draft, path, shallow=False):
+            return None
+        return draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

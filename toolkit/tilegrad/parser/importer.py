@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role, Shape, Tensor, Value
 from tilegrad.ops import Builder, Call
-from tilegrad.ops.builder import NotConstantError
-from tilegrad.ops.lowering import find_lowering
-from tilegrad.parser.source import Source, SourceNode, require_sane_shape
+from tilegrad.ops.builder import RANDOM_COUNTER
+from tilegrad.ops.limits import require_sane_shape
+from tilegrad.ops.lowering import LOWERINGS, find_lowering
+from tilegrad.parser.functions import Reference
+from tilegrad.parser.old_opsets import upgraded
+from tilegrad.parser.schemas import attribute_faults, require_input_count, require_input_kinds, require_inputs_read
+from tilegrad.parser.source import Source, SourceNode, Stored, blaming
 
 _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?")
 
@@ -21,6 +25,8 @@ _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?")
 def require_supported(source: Source) -> None:
     if source.sequences:
         raise TilegradError(f"sequences are not supported: {listing(source.sequences)}. Export them as tensors.")
+    if RANDOM_COUNTER in {*source.inputs, *source.stored, *(name for node in source.nodes for name in node.outputs)}:
+        raise TilegradError(f"'{RANDOM_COUNTER}' is the name of the counter that seeds dropout. Rename that tensor.")
     unknown = [node for node in source.nodes if not find_lowering(node.domain, node.op_type)]
     if unknown:
         counts = Counter((node.domain, node.op_type) for node in unknown)
@@ -33,6 +39,14 @@ def require_supported(source: Source) -> None:
             f"these operators are not supported: {found}. Export the model without them or as simpler operators, "
             "or add them with register_operator."
         )
+
+
+def make_call(builder: Builder, node: SourceNode, inputs: Sequence[Tensor | None] = ()) -> Call:
+    attributes = {name: v.array() if isinstance(v, Stored) else v for name, v in node.attributes.items()}
+    if unbound := [name for name, value in attributes.items() if isinstance(value, Reference)]:
+        raise TilegradError(f"the attribute '{unbound[0]}' refers to a function that it is not in. Give it a value.")
+    wanted = tuple(map(bool, node.outputs))
+    return Call(builder, node.op_type, node.domain, node.opset, tuple(inputs), attributes, wanted, ())
 
 
 class Importer:
@@ -52,19 +66,25 @@ class Importer:
             self.builder.foldable.add(tensor.name)
 
     def lower(self, node: SourceNode, phase: Phase) -> None:
-        where = f"node '{node.name}' ({node.op_type})"
-        try:
-            self._lower(node, phase)
-        except NotConstantError as error:
-            raise NotConstantError(f"{where}: {error}", error.missing) from error
-        except TilegradError as error:
-            raise TilegradError(f"{where}: {error}") from error
-        except Exception as error:  # rules assume a well-formed node, and a file may hold anything
-            shapes = ", ".join(str(list(self.tensors[name].shape)) for name in node.inputs if name)
-            raise TilegradError(
-                f"{where} is malformed for inputs of shape {shapes} ({type(error).__name__}: {error}). "
-                "Check its inputs and attributes, or export the model again."
-            ) from error
+        builder = self.builder
+        builder.begin(node.name, node.op_type, phase)
+        first_node, update_count = len(builder.nodes), len(builder.updates)
+        with blaming(str(node)):
+            results = self._apply_rule(node)
+            unnamed = {name for made in builder.nodes[first_node:] for name in made.outputs}
+            for position, name in enumerate(node.outputs):
+                if not name:
+                    continue
+                result = results[position] if position < len(results) else None
+                if result is None:
+                    raise TilegradError(
+                        f"its output {position}, '{name}', is not supported. Export it without that one."
+                    )
+                require_sane_shape(name, result.shape)
+                self._name(result, name, unnamed)
+                self._compare_with_declared(node, name, result.shape)
+        if len(builder.updates) > update_count:
+            self.updating.append(node)
 
     def finish(self, **fields: Any) -> Graph:
         builder, names = self.builder, self._onnx_names
@@ -84,39 +104,30 @@ class Importer:
             **fields,
         )
 
-    def _lower(self, node: SourceNode, phase: Phase) -> None:
-        builder = self.builder
-        builder.begin(node.name, node.op_type, phase)
-        first_node, update_count = len(builder.nodes), len(builder.updates)
-        call = Call(
-            builder,
-            node.op_type,
-            node.domain,
-            self.source.opsets.get(node.domain, 1),
-            tuple([self.tensors[name] if name else None for name in node.inputs]),
-            node.attributes,
-            tuple(map(bool, node.outputs)),
-            tuple(map(self._declared_shape, node.outputs)),
-            tuple(map(self._primal_shape, node.outputs)),
-        )
+    def _apply_rule(self, node: SourceNode) -> list[Tensor | None]:
         rule = find_lowering(node.domain, node.op_type)
         assert rule is not None  # require_supported has seen to it
-        returned = rule(call)
+        call = make_call(self.builder, node, [self.tensors[name] if name else None for name in node.inputs])
+        call.declared_shapes = tuple(map(self._declared_shape, node.outputs))
+        call.primal_shapes = tuple(map(self._primal_shape, node.outputs))
+        is_built_in = rule is LOWERINGS.get(node.op_type)
+        if is_built_in:
+            require_input_count(node)
+            require_input_kinds(node, call.inputs)
+            call.faults = attribute_faults(node, call.attributes)
+            call = upgraded(call)
+        try:
+            returned = rule(call)
+        except (ArithmeticError, LookupError, ValueError) as error:  # a rank or a size that the operator never has
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in call.inputs if tensor)
+            raise TilegradError(
+                f"it is malformed for inputs of shape {shapes} ({error}). "
+                "Check its inputs and attributes, or export the model again."
+            ) from error
         require_all_asked(node.attributes, call.asked)
-        results = [returned] if isinstance(returned, Tensor) else list(returned)
-        unnamed = {name for made in builder.nodes[first_node:] for name in made.outputs}
-        for position, name in enumerate(node.outputs):
-            if name:
-                result = results[position] if position < len(results) else None
-                if result is None:
-                    raise TilegradError(
-                        f"its output {position}, '{name}', is not supported. Export it without that one."
-                    )
-                require_sane_shape(name, result.shape)
-                self._name(result, name, unnamed)
-                self._compare_with_declared(call, name, result.shape)
-        if len(builder.updates) > update_count:
-            self.updating.append(node)
+        if is_built_in:
+            require_inputs_read(node, call.read)
+        return [returned] if isinstance(returned, Tensor) else list(returned)
 
     def _name(self, result: Tensor, name: str, unnamed: set[str]) -> None:
         builder = self.builder
@@ -137,14 +148,17 @@ class Importer:
         match = _GRADIENT_NAME.fullmatch(name) if "_grad" in name else None
         return self.tensors[match[1]].shape if match and match[1] in self.tensors else None
 
-    def _compare_with_declared(self, call: Call, name: str, shape: Shape) -> None:
+    def _compare_with_declared(self, node: SourceNode, name: str, shape: Shape) -> None:
         declared = self.source.shapes.get(name, shape)
         if declared != shape and (
             len(declared) != len(shape)
             or any(stated not in (None, size) for stated, size in zip(declared, shape, strict=True))
         ):
             stated = ", ".join("?" if size is None else str(size) for size in declared)
-            call.note(f"'{name}' is declared as [{stated}], but the operator gives {list(shape)}, which is used.")
+            self.builder.notes.append(
+                f"{node.name} ({node.op_type}): '{name}' is declared as [{stated}], but the operator gives "
+                f"{list(shape)}, which is used."
+            )
 
 
 def require_all_asked(attributes: Mapping[str, Any], asked: Iterable[str]) -> None:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 
 from onnx import ModelProto
 
 from tilegrad.errors import TilegradError, listing
+from tilegrad.files.paths import locate
 from tilegrad.graph import Graph
 from tilegrad.parser.assemble import Model
 from tilegrad.parser.checkpoint import read_checkpoint
+from tilegrad.parser.external import ExternalData
 from tilegrad.parser.importer import require_supported
 from tilegrad.parser.optimizer import is_optimizer_graph, read_optimizer
 from tilegrad.parser.protobuf import read_file, read_model
 from tilegrad.parser.saved import is_saved
-from tilegrad.parser.source import Source, blaming
+from tilegrad.parser.source import Source, blaming, text
 from tilegrad.parser.training import Training, find_training
 
 # ONNX Runtime's names. It may put one prefix before them all.
@@ -26,7 +28,7 @@ _TRAINING, _EVALUATION, _OPTIMIZER = "training_model.onnx", "eval_model.onnx", "
 _CHECKPOINT = "checkpoint"
 
 
-def load_onnx(source: str | PathLike[str] | ModelProto, dims: Mapping[str, int] | None = None) -> Graph:
+def load_onnx(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int] | None = None) -> Graph:
     """Load an ONNX file, a ModelProto or a folder of ONNX Runtime's training artefacts.
 
     `dims` gives the sizes of symbolic dimensions. Weights are read only when something runs, and may be absent.
@@ -40,15 +42,13 @@ def load_onnx(source: str | PathLike[str] | ModelProto, dims: Mapping[str, int] 
     if dims is not None and not isinstance(dims, Mapping):
         raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
     if isinstance(source, ModelProto):
-        name = source.graph.name or "model"
+        name = text(source.graph.name) or "model"
         with blaming(name):
             # Weights are decoded later, by when the caller may have edited the model.
-            model = _checked(read_model(copy.deepcopy(source), name, name, None))
-    elif isinstance(source, str | PathLike):
-        with blaming(str(source)):
-            path = Path(source).expanduser()
-            is_folder = path.is_dir()
-        model = _read_folder(path) if is_folder else _read_with_checkpoint(path)
+            model = _checked(read_model(copy.deepcopy(source), name, name, ExternalData(None)))
+    elif isinstance(source, str | os.PathLike):
+        path = locate(source)
+        model = _read_folder(path) if os.path.isdir(path) else _read_with_checkpoint(path)
     else:
         raise TilegradError(f"A {type(source).__name__} is not a model. Give a path or an onnx.ModelProto.")
     return model.build(dims or {}, {})
@@ -70,7 +70,7 @@ def _read_with_checkpoint(path: Path) -> Model:
         model = _checked(read_file(path))
     for suffix in (_TRAINING, _EVALUATION):
         checkpoint = path.with_name(path.name.removesuffix(suffix) + _CHECKPOINT)
-        if path.name.endswith(suffix) and checkpoint.exists():
+        if path.name.endswith(suffix) and os.path.exists(checkpoint):
             with blaming(str(checkpoint)):
                 return replace(model, checkpoint=read_checkpoint(checkpoint))
     return model
@@ -78,13 +78,15 @@ def _read_with_checkpoint(path: Path) -> Model:
 
 def _read_folder(folder: Path) -> Model:
     with blaming(str(folder)):
-        path = folder / _main_file(sorted(path.name for path in folder.iterdir() if path.suffix == ".onnx"))
+        # macOS leaves a hidden `._model.onnx` beside a model on other systems' disks.
+        names = [name for name in os.listdir(folder) if name.lower().endswith(".onnx") and not name.startswith(".")]
+        path = folder / _main_file(sorted(names))
     model = _read_with_checkpoint(path)
-    model = replace(model, source=replace(model.source, name=folder.resolve().name))
+    model = replace(model, source=replace(model.source, name=text(folder.resolve().name)))
     optimizer = path.with_name(path.name.removesuffix(_TRAINING) + _OPTIMIZER)
     if not path.name.endswith(_TRAINING):
         return model
-    if not optimizer.exists():
+    if not os.path.exists(optimizer):
         model.training.notes.append(f"The folder has no {optimizer.name}, so the step ends with the gradients.")
         return model
     with blaming(str(optimizer)):
@@ -95,9 +97,11 @@ def _read_folder(folder: Path) -> Model:
 
 def _main_file(names: list[str]) -> str:
     training = [name for name in names if name.endswith(_TRAINING)]
-    for choices in ([_TRAINING], training, ["forward.onnx"], names):
-        if len(choices) == 1 and choices[0] in names and (choices[0] in training or not training):
-            return choices[0]
+    candidates, preferred = (training, _TRAINING) if training else (names, "forward.onnx")
+    if preferred in candidates:
+        return preferred
+    if len(candidates) == 1:
+        return candidates[0]
     if names:
         raise TilegradError(f"the folder holds several models: {listing(names)}. Pass one of the files.")
     raise TilegradError(f"the folder holds no .onnx file. Pass a model, or a folder with ONNX Runtime's {_TRAINING}.")

@@ -13,8 +13,9 @@ from tilegrad.graph import Phase, Role, Tensor
 from tilegrad.ops import Builder, Call
 from tilegrad.ops.optimizers import adam_update, clip_factor, sgd_update
 from tilegrad.parser.checkpoint import Checkpoint
-from tilegrad.parser.importer import require_all_asked
-from tilegrad.parser.source import Source, SourceNode
+from tilegrad.parser.importer import make_call, require_all_asked
+from tilegrad.parser.schemas import attribute_faults
+from tilegrad.parser.source import Source, SourceNode, blaming
 from tilegrad.parser.weights import Filled
 
 DEFAULT_LEARNING_RATE = 1e-3
@@ -58,24 +59,21 @@ def read_optimizer(source: Source) -> Optimizer:
     node, clip_node = source.nodes[-1], source.nodes[0] if op_types[0] == _CLIP else None
     slot = _GRADIENTS_SLOT[node.op_type]
     if len(node.inputs) != (6 if node.op_type == _ADAMW else 3):
-        raise TilegradError(f"node '{node.name}' ({node.op_type}) has {len(node.inputs)} inputs. Generate it again.")
+        raise TilegradError(f"{node} has {len(node.inputs)} inputs. Generate it again.")
     if clip_node and node.inputs[slot] not in (*clip_node.inputs, *clip_node.outputs):
-        raise TilegradError(f"node '{clip_node.name}' ({_CLIP}) does not clip the gradients. Generate it again.")
+        raise TilegradError(f"{clip_node} does not clip the gradients. Generate it again.")
     if stored := [name for name in node.inputs if name in source.stored]:
-        raise TilegradError(
-            f"node '{node.name}' ({node.op_type}) has fixed inputs: {listing(stored)}. Make them inputs."
-        )
+        raise TilegradError(f"{node} has fixed inputs: {listing(stored)}. Make them inputs.")
     adam = _settings(node, _adam_settings if node.op_type == _ADAMW else lambda call: None)
     return Optimizer(node, adam, clip_node, _settings(clip_node, _max_norm) if clip_node else 0.0)
 
 
 def _settings(node: SourceNode, read: Callable[[Call], _Read]) -> _Read:
-    call = Call(Builder(), node.op_type, node.domain, 1, (), node.attributes, (), ())
-    try:
+    with blaming(str(node)):
+        call = make_call(Builder(), node)
+        call.faults = attribute_faults(node, call.attributes)
         settings = read(call)
         require_all_asked(node.attributes, call.asked)
-    except (TilegradError, TypeError, ValueError) as error:
-        raise TilegradError(f"node '{node.name}' ({node.op_type}): {error}") from error
     return settings
 
 
@@ -124,5 +122,10 @@ def add_optimizer(builder: Builder, optimizer: Optimizer, gradients: Mapping[str
 def _moment(builder: Builder, weight: Tensor, order: int, saved: Checkpoint) -> Tensor:
     name = builder.fresh_name(f"{weight.name}.{('first', 'second')[order]}_moment")
     if stored := saved.moments.get((weight.name, f"momentum{order}")):
+        if (stored.shape, stored.dtype) != (weight.shape, weight.dtype):
+            raise TilegradError(
+                f"'{weight.name}' is {weight.dtype}{list(weight.shape)}, but its moment in the checkpoint is "
+                f"{stored.dtype}{list(stored.shape)}. Use this model's checkpoint."
+            )
         return builder.declare(name, stored.shape, stored.dtype, Role.STATE, stored.value)
     return builder.declare(name, weight.shape, weight.dtype, Role.STATE, Filled(weight.shape, weight.dtype))

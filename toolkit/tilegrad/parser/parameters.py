@@ -19,8 +19,8 @@ def find_parameters(graph: Graph, candidates: Iterable[str] | None = None) -> tu
     """The weights among `candidates`: by default, the tensors that no node makes and no batch feeds.
 
     A weight is a non-scalar float tensor that has a dotted name, or that reaches the weight or bias of a product,
-    convolution, normalisation or embedding through views. Running statistics are not weights. A graph that
-    already lists its `parameters` has ruled out its constants, so those parameters are its default candidates.
+    convolution, normalisation or embedding through views and casts. Running statistics are not weights. A graph
+    that already lists its `parameters` has ruled out its constants, so those parameters are its default candidates.
 
     >>> from tilegrad.ops import Builder
     >>> builder = Builder()
@@ -94,6 +94,11 @@ def _is_unary(node: SourceNode) -> bool:
     return len(node.inputs) == len(node.outputs) == 1
 
 
+def _passes_on(node: Node) -> bool:
+    """A view, or a cast: weights are often stored in 16 bits and widened before use."""
+    return OPERATORS[node.op].family is Family.VIEW or node.op == "cast"
+
+
 class _Uses:
     """Where the forward pass uses tensors as weights."""
 
@@ -113,7 +118,7 @@ class _Uses:
                 )
                 if node.op == "add" and node.op_type in ("Add", "BiasGelu", "FastGelu"):
                     yield from ((product, len(product.inputs)) for product in self._biased_by(current, node))
-                if operator.family is Family.VIEW and node.outputs[0] not in seen:
+                if _passes_on(node) and node.outputs[0] not in seen:
                     seen.add(node.outputs[0])
                     pending.append(node.outputs[0])
 
@@ -128,6 +133,6 @@ class _Uses:
 
     def _behind_views(self, name: str) -> Node | None:
         node = self._makers.get(name)
-        while node and OPERATORS[node.op].family is Family.VIEW:
+        while node and _passes_on(node):
             node = self._makers.get(node.inputs[0])
         return node

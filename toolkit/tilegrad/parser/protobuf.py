@@ -2,200 +2,244 @@
 
 from __future__ import annotations
 
-import graphlib
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, ValueInfoProto, helper, inliner
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.parser.source import MAX_NODES, Declared, Source, SourceNode, Stored, sort_nodes, unique_names
-from tilegrad.parser.weights import dtype_of, is_lfs_pointer, read_stored
+from tilegrad.ops.limits import require_node_count
+from tilegrad.ops.lowering import OWN_DOMAIN
+from tilegrad.parser.external import ExternalData
+from tilegrad.parser.files import read_bytes, refuse_other_formats, require_file
+from tilegrad.parser.functions import Function, Inliner, Reference
+from tilegrad.parser.saved import require_known_version
+from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming, sort_nodes, text, unique_names
+from tilegrad.parser.weights import dtype_of, read_stored
 
-MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
 _PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d{1,9})[,)]")
-_CONSTANT_DTYPES = {
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_float": np.float32,
-    "value_floats": np.float32,
+# The attributes of a Constant that are not tensors: the type of their numbers, and of the result.
+_PLAIN_CONSTANTS: dict[str, tuple[type, type]] = {
+    "value_int": (int, np.int64),
+    "value_ints": (int, np.int64),
+    "value_float": (float, np.float32),
+    "value_floats": (float, np.float32),
 }
 
 
-def read_bytes(path: Path) -> bytes:
-    if not path.is_file():
-        raise TilegradError("there is no such file. Check the path.")
-    size_bytes = path.stat().st_size
-    if size_bytes > MAX_FILE_BYTES:
-        raise TilegradError(
-            f"the file has {size_bytes:,} B, past the limit of 2 GiB. Save the model with its weights as external data."
-        )
-    data = path.read_bytes()
-    if not data:
-        raise TilegradError("the file is empty. Copy or export it again.")
-    if is_lfs_pointer(data):
-        raise TilegradError("this is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
-    return data
-
-
 def read_file(path: Path) -> Source:
+    require_file(path)
+    refuse_other_formats(path)
     data, model = read_bytes(path), ModelProto()
     try:
         model.ParseFromString(data)
-    except Exception as error:
+    except (DecodeError, UnicodeDecodeError) as error:
         raise TilegradError(
             f"its {len(data):,} B are truncated, or are not an ONNX model. Copy or export it again."
         ) from error
-    return read_model(model, str(path), path.stem, path.parent.resolve())
+    return read_model(model, str(path), path.stem, ExternalData(path))
 
 
-def read_model(model: ModelProto, label: str, name: str, folder: Path | None) -> Source:
-    if not model.graph.output or not model.opset_import:
-        lacking = "opset" if model.graph.output else "graph with an output"
+def read_model(model: ModelProto, label: str, name: str, external: ExternalData) -> Source:
+    graph = model.graph
+    # Opsets came with version 3 of the format.
+    opsets = {"": 1} if model.ir_version in (1, 2) and not model.opset_import else _opsets(model.opset_import)
+    if OWN_DOMAIN in opsets:
+        require_known_version(opsets[OWN_DOMAIN])
+    if not graph.output or not opsets:
+        lacking = "opset" if graph.output else "graph with an output"
         raise TilegradError(
             f"it has no {lacking}, so it is truncated or is not an ONNX model. Copy or export it again."
         )
-    _require_bounded_size(model)
-    graph = (inliner.inline_local_functions(model) if model.functions else model).graph
     if graph.sparse_initializer:
-        sparse = listing(tensor.values.name for tensor in graph.sparse_initializer)
+        sparse = listing(text(tensor.values.name) for tensor in graph.sparse_initializer)
         raise TilegradError(f"sparse tensors are not supported: {sparse}. Export them dense.")
 
-    protos, nodes, stored = list(graph.node), [], dict[str, Stored]()
-    for proto, unique in zip(protos, unique_names([n.name for n in protos], [n.op_type for n in protos]), strict=True):
-        try:
-            if proto.op_type == "Constant" and not _domain(proto.domain):
-                _store(stored, proto.output[0], _constant(proto, label, folder))
-            else:
-                attributes = {attribute.name: _attribute(attribute, label, folder) for attribute in proto.attribute}
-                attributes |= _exporter_hints(proto)
-                wires = tuple(proto.input), tuple(proto.output)
-                nodes.append(SourceNode(unique, proto.op_type, _domain(proto.domain), *wires, attributes))
-        except TilegradError as error:
-            raise TilegradError(f"node '{unique}' ({proto.op_type}): {error}") from error
-
-    outputs = tuple(dict.fromkeys(value.name for value in graph.output))
+    nodes, stored = _split_off_constants(_NodeReader(model, opsets, external).nodes())
+    outputs = tuple(dict.fromkeys(text(value.name) for value in graph.output))
     used = {*outputs, *(tensor for node in nodes for tensor in node.inputs)}
-    for tensor in graph.initializer:
-        if tensor.name in used:
-            _store(stored, tensor.name, read_stored(tensor, tensor.name, label, folder))
-    initializers = {tensor.name for tensor in graph.initializer}
-    fed = [value for value in graph.input if value.name not in initializers]
-    sequences = tuple(value.name for value in fed if value.type.HasField("sequence_type"))
-    inputs = {value.name: _declared(value) for value in fed if not value.type.HasField("sequence_type")}
-    ordered = sort_nodes(nodes, [*inputs, *sequences, *stored], outputs)
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    shapes = _declared_shapes([*graph.value_info, *graph.output])
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return Source(label, name, ordered, inputs, sequences, outputs, stored, shapes, opsets, metadata)
+    _add_initializers(stored, graph, used, external)
+    initializers = {text(tensor.name) for tensor in graph.initializer}
+    fed = {text(value.name): value for value in graph.input if text(value.name) not in initializers}
+    if clashes := [tensor for tensor in fed if tensor in stored or not tensor]:
+        raise TilegradError(f"the input '{clashes[0]}' needs a name that nothing else has. Rename it.")
+    sequences = tuple(tensor for tensor, value in fed.items() if value.type.HasField("sequence_type"))
+    return Source(
+        label=label,
+        name=text(name),
+        nodes=sort_nodes(nodes, [*fed, *stored], outputs),
+        inputs={tensor: _declared(tensor, value) for tensor, value in fed.items() if tensor not in sequences},
+        sequences=sequences,
+        outputs=outputs,
+        stored=stored,
+        shapes=_declared_shapes([*graph.value_info, *graph.output]),
+        opsets=opsets,
+        metadata={text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
+
+
+def _domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else text(domain)
+
+
+def _opsets(entries: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    """Where a domain is listed twice, its highest version counts."""
+    return {_domain(entry.domain): entry.version for entry in sorted(entries, key=lambda entry: entry.version)}
+
+
+class _NodeReader:
+    """Reads a model's nodes, and those of the functions that they call."""
+
+    def __init__(self, model: ModelProto, opsets: Mapping[str, int], external: ExternalData) -> None:
+        self._graph, self._opsets, self._external = model.graph, opsets, external
+        self._unread = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in model.functions}
+        self._functions: dict[tuple[str, str, str], Function] = {}
+
+    def nodes(self) -> list[SourceNode]:
+        graph, nodes = self._graph, self._read(self._graph.node, self._opsets)
+        if not self._unread:
+            return nodes
+        taken = {text(value.name) for values in (graph.input, graph.initializer) for value in values}
+        taken.update(name for node in nodes for name in (*node.inputs, *node.outputs))
+        nodes = Inliner(self._function, taken).inlined(nodes)
+        names = unique_names([node.name for node in nodes], [node.op_type for node in nodes])
+        return [replace(node, name=name) for node, name in zip(nodes, names, strict=True)]
+
+    def _function(self, node: SourceNode) -> Function | None:
+        key = (node.domain, node.op_type, node.overload)
+        if proto := self._unread.pop(key, None):
+            with blaming(f"the function '{node.op_type}'"):
+                self._functions[key] = Function(
+                    tuple(map(text, proto.input)),
+                    tuple(map(text, proto.output)),
+                    self._attributes(proto.attribute_proto),
+                    tuple(self._read(proto.node, {**self._opsets, **_opsets(proto.opset_import)})),
+                )
+        return self._functions.get(key)
+
+    def _read(self, protos: Sequence[NodeProto], opsets: Mapping[str, int]) -> list[SourceNode]:
+        require_node_count(len(protos))
+        op_types, nodes = [text(proto.op_type) for proto in protos], []
+        names = unique_names([text(proto.name) for proto in protos], op_types)
+        for proto, name, op_type in zip(protos, names, op_types, strict=True):
+            domain, inputs, outputs = _domain(proto.domain), map(text, proto.input), map(text, proto.output)
+            with blaming(f"node '{name}' ({op_type})"):
+                opset = opsets.get(domain, 1 if domain else 0)
+                if opset < 1:
+                    raise TilegradError("the model does not say which opset it is from. Export the model again.")
+                attributes = self._attributes(proto.attribute) | _exporter_hints(proto)
+            nodes.append(
+                SourceNode(name, op_type, domain, opset, (*inputs,), (*outputs,), attributes, text(proto.overload))
+            )
+        return nodes
+
+    def _attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, Any]:
+        return {text(attribute.name): self._attribute(attribute) for attribute in attributes}
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(text(attribute.ref_attr_name))
+        name, kind = text(attribute.name), attribute.type or _implied_type(attribute)
+        if kind in (AttributeProto.INT, AttributeProto.FLOAT):
+            return attribute.i if kind == AttributeProto.INT else attribute.f
+        if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
+            return tuple(attribute.ints if kind == AttributeProto.INTS else attribute.floats)
+        if kind in (AttributeProto.STRING, AttributeProto.STRINGS):
+            return text(attribute.s) if kind == AttributeProto.STRING else tuple(map(text, attribute.strings))
+        if kind == AttributeProto.TENSOR:
+            return read_stored(attribute.t, name, self._external)
+        if kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+            raise TilegradError(
+                "control flow is not supported. Export the model with loops unrolled and branches decided."
+            )
+        raise TilegradError(
+            f"the attribute '{name}' has the type {AttributeProto.AttributeType.Name(kind)}, which is not "
+            "supported. Export the model with dense tensors only."
+        )
+
+
+def _implied_type(attribute: AttributeProto) -> AttributeProto.AttributeType:
+    """The first version of the format leaves an attribute's type to the field that is filled."""
+    fields = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
+    fields |= {name: name.upper() for name in ("floats", "ints", "strings")}
+    filled = [fields[field.name] for field, _ in attribute.ListFields() if field.name in fields]
+    return AttributeProto.AttributeType.Value(filled[0] if filled else "UNDEFINED")
 
 
 def _exporter_hints(node: NodeProto) -> dict[str, int]:
     """Gather has no padding_idx, but PyTorch's dynamo exporter records the call that a node came from."""
     if node.op_type == "Gather":
         for entry in node.metadata_props:
-            if entry.key == "pkg.torch.onnx.fx_node" and (match := _PADDED_EMBEDDING.search(entry.value)):
+            if entry.key == "pkg.torch.onnx.fx_node" and (match := _PADDED_EMBEDDING.search(text(entry.value))):
                 return {"padding_idx": int(match[1])}
     return {}
 
 
-def _domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
-
-
-def _store(stored: dict[str, Stored], name: str, tensor: Stored) -> None:
-    if name in stored:
-        raise TilegradError(f"'{name}' is defined twice. Rename one of the two.")
-    stored[name] = tensor
-
-
-def _require_bounded_size(model: ModelProto) -> None:
-    """Count the nodes that inlining would make, before making them."""
-    count = len(model.graph.node)
-    if model.functions:
-        bodies = {(f.domain, f.name, f.overload): _calls(f.node) for f in model.functions}
-        sizes: dict[tuple[str, str, str], int] = {}
-        try:
-            for key in graphlib.TopologicalSorter(bodies).static_order():
-                body = bodies.get(key, Counter())
-                sizes[key] = max(1, sum(times * sizes[callee] for callee, times in body.items()))
-        except graphlib.CycleError as error:
-            raise TilegradError(f"the function '{error.args[1][0][1]}' calls itself. Unroll it.") from error
-        count = sum(times * sizes.get(callee, 1) for callee, times in _calls(model.graph.node).items())
-    if count > MAX_NODES:
-        raise TilegradError(f"it has {count:,} nodes, past the limit of {MAX_NODES:,}. Export a part of the model.")
-
-
-def _calls(nodes: Iterable[NodeProto]) -> Counter[tuple[str, str, str]]:
-    calls = Counter[tuple[str, str, str]]()
+def _split_off_constants(nodes: Iterable[SourceNode]) -> tuple[list[SourceNode], dict[str, Stored]]:
+    others, stored = [], dict[str, Stored]()
     for node in nodes:
-        calls[node.domain, node.op_type, node.overload] += 1
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                calls.update(_calls(attribute.g.node))
-    return calls
+        if not any(node.outputs):
+            raise TilegradError(f"{node} has no output. Export the model again.")
+        if (node.domain, node.op_type) != ("", "Constant"):
+            others.append(node)
+        elif node.outputs[0] in stored:
+            raise TilegradError(f"{node} writes '{node.outputs[0]}', which is already defined. Rename one.")
+        else:
+            stored[node.outputs[0]] = _constant(node)
+    return others, stored
 
 
-def _attribute(attribute: AttributeProto, label: str, folder: Path | None) -> Any:
-    kind = attribute.type
-    if kind in (AttributeProto.INT, AttributeProto.FLOAT):
-        return attribute.i if kind == AttributeProto.INT else attribute.f
-    if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
-        return tuple(attribute.ints if kind == AttributeProto.INTS else attribute.floats)
-    if kind == AttributeProto.STRING:
-        return attribute.s.decode(errors="replace")
-    if kind == AttributeProto.STRINGS:
-        return tuple(text.decode(errors="replace") for text in attribute.strings)
-    if kind == AttributeProto.TENSOR:
-        value = read_stored(attribute.t, attribute.name, label, folder).value
-        if value is None:
-            raise TilegradError(f"the attribute '{attribute.name}' has no data. Put its data file beside the model.")
-        return value() if callable(value) else value
-    if kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
-        raise TilegradError("control flow is not supported. Export the model with loops unrolled and branches decided.")
+def _constant(node: SourceNode) -> Stored:
+    if len(node.outputs) == len(node.attributes) == 1 and not node.inputs:
+        ((form, value),) = node.attributes.items()
+        if form == "value" and isinstance(value, Stored):
+            return replace(value, is_constant_node=True)
+        shape, numbers = ((len(value),), value) if isinstance(value, tuple) else ((), (value,))
+        if form in _PLAIN_CONSTANTS and all(isinstance(n, (int, _PLAIN_CONSTANTS[form][0])) for n in numbers[:1]):
+            dtype = np.dtype(_PLAIN_CONSTANTS[form][1])
+            return Stored(shape, dtype, partial(np.array, value, dtype), is_constant_node=True)
     raise TilegradError(
-        f"the attribute '{attribute.name}' has the type {AttributeProto.AttributeType.Name(kind)}, which is not "
-        "supported. Export the model with dense tensors only."
+        f"{node} has {len(node.inputs)} inputs, {len(node.outputs)} outputs and the attributes "
+        f"[{listing(node.attributes)}]. Export it with one output, and a dense tensor of numbers as its 'value'."
     )
 
 
-def _constant(node: NodeProto, label: str, folder: Path | None) -> Stored:
-    names = [attribute.name for attribute in node.attribute]
-    if len(node.output) != 1 or len(names) != 1 or names[0] not in ("value", *_CONSTANT_DTYPES):
-        raise TilegradError(
-            f"it has {len(node.output)} outputs and the attributes [{listing(names)}]; one output and one of value, "
-            f"{listing(_CONSTANT_DTYPES)} are supported. Export it as a dense tensor of numbers."
-        )
-    if names == ["value"]:
-        return replace(read_stored(node.attribute[0].t, node.output[0], label, folder), is_constant_node=True)
-    array = np.array(helper.get_attribute_value(node.attribute[0]), _CONSTANT_DTYPES[names[0]])
-    return Stored(array.shape, array.dtype, array, is_constant_node=True)
+def _add_initializers(stored: dict[str, Stored], graph: GraphProto, used: set[str], external: ExternalData) -> None:
+    first = {text(tensor.name): tensor for tensor in reversed(graph.initializer)}
+    for tensor in graph.initializer:
+        name = text(tensor.name)
+        if name and name in used:
+            # An exporter may list a shared weight once for each layer.
+            if name in stored and (stored[name].is_constant_node or tensor != first[name]):
+                raise TilegradError(f"'{name}' is defined twice. Rename one of the two.")
+            stored[name] = read_stored(tensor, name, external)
 
 
-def _declared(value: ValueInfoProto) -> Declared:
+def _declared(name: str, value: ValueInfoProto) -> Declared:
     kind = value.type.WhichOneof("value") or "missing_type"
     if kind != "tensor_type":
         raise TilegradError(
-            f"the input '{value.name}' has a {kind.replace('_', ' ')}, which is not supported. Export a tensor."
+            f"the input '{name}' has a {kind.replace('_', ' ')}, which is not supported. Export a tensor."
         )
     tensor = value.type.tensor_type
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (dim.dim_param if dim.dim_param not in ("", "?") else f"{value.name}_{axis}")
+        else (f"{name}_{axis}" if dim.dim_param in ("", "?", "None", "-1") else text(dim.dim_param))
         for axis, dim in enumerate(tensor.shape.dim)
     )
-    return Declared(shape if tensor.HasField("shape") else None, dtype_of(tensor.elem_type, value.name))
+    return Declared(shape if tensor.HasField("shape") else None, dtype_of(tensor.elem_type, name))
 
 
 def _declared_shapes(values: Iterable[ValueInfoProto]) -> dict[str, tuple[int | None, ...]]:
     return {
-        value.name: tuple(
+        text(value.name): tuple(
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim
         )
         for value in values

@@ -9,11 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.graph import DType, Shape, Value
-
-MAX_NODES = 2_000_000
-MAX_RANK = 32
-MAX_ELEMENTS = 1 << 56  # keeps every size in bytes within 64 bits
+from tilegrad.graph import Array, DType, Shape, Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +17,14 @@ class SourceNode:
     name: str  # unique in its model
     op_type: str
     domain: str
+    opset: int  # of that domain
     inputs: tuple[str, ...]  # "" stands for an absent input or output
     outputs: tuple[str, ...]
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, Any]  # numbers, text, tuples of those, and `Stored` tensors
+    overload: str = ""  # tells apart local functions of one name
+
+    def __str__(self) -> str:
+        return f"node '{self.name}' ({self.op_type})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +41,18 @@ class Declared:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """An initializer, a Constant node or a checkpoint's tensor. `value` is None where external data is absent."""
+    """An initializer, a Constant node or a checkpoint's tensor."""
 
     shape: Shape
     dtype: DType
     value: Value | None
     is_constant_node: bool = False
+    absence: str = ""  # why `value` is None
+
+    def array(self) -> Array:
+        if self.value is None:
+            raise TilegradError(f"a tensor that it needs has no value: {self.absence}. Restore the model's data.")
+        return self.value() if callable(self.value) else self.value
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Source:
 
 @contextmanager
 def blaming(label: str) -> Iterator[None]:
-    """Put the file's name before an error. A file may hold anything, so any exception is taken for its fault."""
+    """Put the name of a file or a node before an error."""
     try:
         yield
     except TilegradError as error:
@@ -72,20 +79,14 @@ def blaming(label: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise TilegradError(f"{label}: {error.strerror or error}. Check the path and its permissions.") from error
-    except Exception as error:
-        raise TilegradError(f"{label} is malformed ({type(error).__name__}: {error}). Export it again.") from error
 
 
-def require_sane_shape(name: str, shape: Sequence[int]) -> None:
-    if len(shape) > MAX_RANK:
-        raise TilegradError(f"'{name}' has rank {len(shape)}, past the limit of {MAX_RANK}. Merge some of its axes.")
-    elements = 1
-    for size in shape:
-        if size < 0:
-            raise TilegradError(f"'{name}' has the shape {list(shape)}, with a negative size. Export the model again.")
-        elements *= size or 1
-    if elements > MAX_ELEMENTS:
-        raise TilegradError(f"'{name}' of shape {list(shape)} passes the limit of 2^56 elements. Use smaller sizes.")
+def text(value: str | bytes) -> str:
+    """A name as valid Unicode. Protobuf gives bytes for one that is not UTF-8, and a path gives lone surrogates."""
+    if isinstance(value, str) and value.isascii():
+        return value
+    data = value if isinstance(value, bytes) else value.encode(errors="surrogateescape")
+    return data.decode(errors="backslashreplace")
 
 
 def unique_names(names: Sequence[str], op_types: Sequence[str]) -> list[str]:
@@ -110,9 +111,7 @@ def sort_nodes(nodes: Sequence[SourceNode], given: Iterable[str], outputs: Itera
     for position, node in enumerate(nodes):
         for name in filter(None, node.outputs):
             if name in makers or name in available:
-                raise TilegradError(
-                    f"node '{node.name}' ({node.op_type}) writes '{name}', which is already defined. Rename one."
-                )
+                raise TilegradError(f"{node} writes '{name}', which is already defined. Rename one.")
             makers[name] = position
     for name in outputs:
         if not name or (name not in makers and name not in available):
@@ -126,7 +125,7 @@ def sort_nodes(nodes: Sequence[SourceNode], given: Iterable[str], outputs: Itera
                 readers[makers[name]].append(position)
             elif name not in available:
                 raise TilegradError(
-                    f"node '{node.name}' ({node.op_type}) reads '{name}', which is not an input, an initializer or "
+                    f"{node} reads '{name}', which is not an input, an initializer or "
                     "a node's output. Export the model again."
                 )
     ready, ordered = [position for position, count in enumerate(waiting) if not count], []

@@ -137,4 +137,4 @@ def _is_tiny_scalar(source: Source, name: str) -> bool:
     stored = source.stored.get(name)
     if stored is None or stored.value is None or stored.shape not in ((), (1,)) or not is_float(stored.dtype):
         return False
-    return bool(0 < (stored.value() if callable(stored.value) else stored.value).item() < _SMALLEST_DECAY)
+    return bool(0 < stored.array().item() < _SMALLEST_DECAY)

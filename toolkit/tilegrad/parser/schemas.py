@@ -1,0 +1,122 @@
+"""Holds a node to ONNX's definition of its operator, so that the rules can rely on the kinds of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import defs
+
+from tilegrad.errors import TilegradError
+from tilegrad.graph import Tensor, is_float
+from tilegrad.ops.limits import MAX_LIST_LENGTH
+from tilegrad.parser.source import SourceNode
+
+NEWEST_OPSET = 29  # that the rules were written against
+_WHOLE, _NUMBER, _TEXT, _TENSOR = "a whole number", "a number", "text", "a tensor"
+_WHOLES, _NUMBERS, _TEXTS = "a list of whole numbers", "a list of numbers", "a list of words"
+_KINDS = {"INT": _WHOLE, "FLOAT": _NUMBER, "STRING": _TEXT, "TENSOR": _TENSOR}
+_KINDS |= {"INTS": _WHOLES, "FLOATS": _NUMBERS, "STRINGS": _TEXTS}
+# ONNX Runtime's operators have no definition here. Most of their attributes are named as in one of these.
+_RELATIVES = ("ConvTranspose", "AveragePool", "Resize", "LSTM", "ReduceMean", "LayerNormalization", "Gemm")
+_RELATIVES_OF_OLD = (("Split", 11), ("ReduceMean", 13), ("Upsample", 7), ("Slice", 1), ("Pad", 2), ("Reshape", 1))
+_OTHER_KINDS = {"activation": _TEXT, "activation_params": _NUMBERS, "reduction": _TEXT, "norm_type": _TEXT}
+_OTHER_KINDS |= dict.fromkeys(["seed", "ignore_index", "padding_idx", "batch_dims", "num_heads"], _WHOLE)
+_NAMESAKES = ("Attention", "RotaryEmbedding")  # whose inputs differ in ONNX Runtime's domain
+
+
+@cache
+def _schema(op_type: str, opset: int | None = None) -> defs.OpSchema | None:
+    """The definition at an opset, by default the newest that the installed onnx has."""
+    version = min(opset or NEWEST_OPSET, defs.onnx_opset_version())
+    return defs.get_schema(op_type, version) if defs.has(op_type, version) else None
+
+
+def _schemas(op_type: str, opset: int) -> list[defs.OpSchema]:
+    return list(filter(None, (_schema(op_type), _schema(op_type, opset))))
+
+
+def _attribute_kinds(schemas: Sequence[defs.OpSchema | None]) -> dict[str, str]:
+    attributes = [attribute for schema in schemas if schema for attribute in schema.attributes.values()]
+    return {attribute.name: _KINDS[attribute.type.name] for attribute in attributes if attribute.type.name in _KINDS}
+
+
+@cache
+def _expected_kinds(op_type: str, opset: int | None) -> dict[str, str]:
+    relatives = [*(_schema(*old) for old in _RELATIVES_OF_OLD), *map(_schema, _RELATIVES)]
+    return _OTHER_KINDS | _attribute_kinds([*relatives, _schema(op_type), _schema(op_type, opset)])
+
+
+def _fitting_kinds(value: Any) -> tuple[str, ...]:
+    if isinstance(value, np.ndarray):
+        return (_TENSOR,)
+    if not isinstance(value, tuple):
+        return {int: (_WHOLE, _NUMBER), float: (_NUMBER,), str: (_TEXT,)}[type(value)]
+    if not value:
+        return (_WHOLES, _NUMBERS, _TEXTS)
+    return {int: (_WHOLES, _NUMBERS), float: (_NUMBERS,), str: (_TEXTS,)}[type(value[0])]
+
+
+def attribute_faults(node: SourceNode, attributes: Mapping[str, Any]) -> dict[str, str]:
+    """What is wrong with each attribute that no rule may read."""
+    faults = {}
+    for name, value in attributes.items():
+        expected = _expected_kinds(node.op_type, None if node.domain else node.opset).get(name, _NUMBER)
+        if expected not in (kinds := _fitting_kinds(value)):
+            faults[name] = f"is {kinds[0]}, but must be {expected}"
+        elif isinstance(value, tuple) and len(value) > max(MAX_LIST_LENGTH, len(node.outputs)):
+            faults[name] = f"lists {len(value):,} values, past the limit of {MAX_LIST_LENGTH:,}"
+    return faults
+
+
+def _is_standard(node: SourceNode) -> bool:
+    return not node.domain or node.op_type not in _NAMESAKES
+
+
+def require_input_count(node: SourceNode) -> None:
+    """An opset that the installed onnx does not know may have more inputs: see `require_inputs_read`."""
+    fewest, most = _input_counts(node)
+    count = max((position + 1 for position, name in enumerate(node.inputs) if name), default=0)
+    if count < fewest or (count > most and node.opset <= defs.onnx_opset_version()):
+        bound = f"at least {fewest}" if count < fewest else f"at most {most}"
+        raise TilegradError(f"it has {count} inputs, but the operator takes {bound}. Export the model again.")
+
+
+def require_inputs_read(node: SourceNode, read: Collection[int]) -> None:
+    for position in range(_input_counts(node)[1], len(node.inputs)):
+        if node.inputs[position] and position not in read:
+            raise TilegradError(
+                f"its input {position}, '{node.inputs[position]}', is not supported. Export it without that one."
+            )
+
+
+def _input_counts(node: SourceNode) -> tuple[int, int]:
+    """The fewest and the most that the node's opset or the newest allows."""
+    schemas = _schemas(node.op_type, node.opset) if _is_standard(node) else []
+    if not schemas:
+        return 0, len(node.inputs)
+    return min(schema.min_input for schema in schemas), max(schema.max_input for schema in schemas)
+
+
+@cache
+def _input_kinds(op_type: str, opset: int) -> list[set[str]]:
+    """For each input, the kinds of element that this opset or the newest allows. Widths are left to the rules."""
+    kinds: list[set[str]] = []
+    for schema in _schemas(op_type, opset):
+        for position, formal in enumerate(schema.inputs):
+            kinds += [set()] * (position == len(kinds))
+            words = {"float": "float", "double": "float", "int": "integer", "bool": "bool"}
+            kinds[position] |= {kind for word, kind in words.items() if any(word in name for name in formal.types)}
+    return kinds
+
+
+def require_input_kinds(node: SourceNode, inputs: Sequence[Tensor | None]) -> None:
+    """Integers pass for floats: models that are made for costing give 8-bit types to any operator."""
+    kinds = _input_kinds(node.op_type, node.opset) if _is_standard(node) else []
+    for name, tensor, allowed in zip(node.inputs, inputs, kinds, strict=False):
+        if tensor and tensor.dtype.kind not in "iu" and ("float" if is_float(tensor.dtype) else "bool") not in allowed:
+            raise TilegradError(
+                f"'{name}' has the data type {tensor.dtype}, but must be {' or '.join(sorted(allowed))}. Cast it first."
+            )
