@@ -6,12 +6,11 @@ import re
 import string
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.layout import take
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.products import contract
 
@@ -47,7 +46,7 @@ def _simplified(builder: Builder, x: Tensor, term: str, needed: str) -> tuple[Te
             if any(x.shape[axis] != size for axis in same):
                 raise TilegradError(f"the axes {same} of {list(x.shape)} share a letter but differ in size.")
             flat = builder.reshape(builder.transpose(x, rest + same), (*kept, size ** len(same)))
-            x = take(builder, flat, len(rest), np.arange(size) * sum(size**power for power in range(len(same))))
+            x = take(builder, flat, len(rest), positions(size) * sum(size**power for power in range(len(same))))
             term = term.replace(letter, "") + letter
     return _summed(builder, x, term, [letter for letter in term if letter not in needed])
 

@@ -11,6 +11,7 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Attrs, Shape, Tensor, is_float
 from tilegrad.ops.builder import MAX_FOLDED_ELEMENTS, Builder
 from tilegrad.ops.layout import take
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.nest import Index, Loop, LoopKind, Nest, at, axis_loops, everything
 from tilegrad.ops.operands import read
@@ -367,6 +368,6 @@ def _one_hot(call: Call) -> Tensor:
     indices = builder.reshape(builder.cast(indices, np.int64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     negative = builder.add("less", indices, builder.constant(0, np.int64))
     indices = builder.add("where", negative, builder.add("add", indices, builder.constant(depth[0], np.int64)), indices)
-    classes = builder.constant(np.arange(depth[0]).reshape(-1, *[1] * (indices.rank - axis - 1)))
+    classes = builder.constant(positions(depth[0]).reshape(-1, *[1] * (indices.rank - axis - 1)))
     off, on = (take(builder, call.input(2), 0, np.array(position)) for position in range(2))
     return builder.add("where", builder.add("equal", indices, classes), on, off)

@@ -11,6 +11,7 @@ import numpy as np
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Attrs, Shape, Tensor
 from tilegrad.ops.builder import Builder
+from tilegrad.ops.limits import positions, require_table_size
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import broadcast_shape
 from tilegrad.ops.rules import distinct_axes, required_integers
@@ -202,6 +203,7 @@ def _pad(call: Call) -> Tensor:
         if any(width):
             if not x.shape[axis]:
                 raise TilegradError(f"mode={mode} has nothing to repeat along the empty axis {axis}.")
+            require_table_size(shape[axis])
             x = take(builder, x, axis, np.pad(np.arange(x.shape[axis]), width, mode))
     return x
 
@@ -232,7 +234,7 @@ def _trilu(call: Call) -> Tensor:
     builder, x, shift = call.builder, call.input(0), call.optional(1)
     if x.rank < 2:
         raise TilegradError(f"it needs at least a matrix, not {list(x.shape)}.")
-    diagonal, columns = builder.constant(np.arange(x.shape[-2])[:, None]), builder.constant(np.arange(x.shape[-1]))
+    diagonal, columns = builder.constant(positions(x.shape[-2])[:, None]), builder.constant(positions(x.shape[-1]))
     if shift:
         diagonal = builder.add("add", diagonal, builder.reshape(shift, ()))
     kept = builder.add("less_equal", *((diagonal, columns) if call.attr("upper", 1) else (columns, diagonal)))

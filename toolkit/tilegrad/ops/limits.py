@@ -9,13 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Array
+from tilegrad.graph import Array, Shape
 
 MAX_NODES = 1_000_000
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 56  # keeps every size in bytes within 64 bits
 MAX_LIST_LENGTH = 1 << 12  # of a shape, or a list of axes, pads or sizes
 MAX_TABLE_ELEMENTS = 1 << 22
+MAX_STRIDE = 1 << 31  # also of a dilation or a pad
+MAX_PADDING_RATIO = 64
+MAX_SMALL_PLANE = 1 << 18  # any image may be padded to this many positions
 MAX_CONSTANT_BYTES = 1 << 29
 MAX_FOLDING_OPERATIONS = 1 << 30
 
@@ -41,6 +44,17 @@ def require_table_size(count: int) -> None:
     if count > MAX_TABLE_ELEMENTS:
         raise TilegradError(
             f"it needs a table of {count:,} positions, past the limit of {MAX_TABLE_ELEMENTS:,}. Use smaller sizes."
+        )
+
+
+def require_sane_windows(image: Shape, reach: Shape, distances: Sequence[int]) -> None:
+    """`reach` is what sliding windows span, padding included. Kernels allocate that, and loop over it."""
+    if max(map(abs, distances), default=0) > MAX_STRIDE:
+        raise TilegradError(f"a stride, dilation or pad passes the limit of {MAX_STRIDE:,}. Make it smaller.")
+    if math.prod(reach) > max(MAX_SMALL_PLANE, MAX_PADDING_RATIO * math.prod(image)):
+        raise TilegradError(
+            f"its windows span {list(reach)} on an image of {list(image)}, past the limit of {MAX_PADDING_RATIO} times "
+            "the image. Use smaller pads, dilations or kernels."
         )
 
 

@@ -12,6 +12,7 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Shape, Tensor, is_float
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.layout import take
+from tilegrad.ops.limits import positions, require_table_size
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.rules import distinct_axes
 
@@ -32,7 +33,7 @@ class _Resampling(NamedTuple):
 
 def _coordinates(mode: str, size: int, count: int, scale: float, roi: Sequence[float]) -> Array:
     """Where each of `count` output positions lies along an input axis of `size`."""
-    x = np.arange(count, dtype=np.float64)
+    x = positions(count).astype(np.float64)
     centred, stretched = (x + 0.5) / scale - 0.5, x * (size - 1) / max(1, count - 1)
     cropped = stretched if count > 1 else x + (size - 1) / 2
     choices = {
@@ -51,6 +52,7 @@ def _coordinates(mode: str, size: int, count: int, scale: float, roi: Sequence[f
 def _filter(x: Array, cubic: float | None, shrink: float) -> tuple[Array, Array]:
     """The taps around each coordinate and their weights. `shrink` below 1 widens the filter against aliasing."""
     radius = math.ceil((1 if cubic is None else 2) / shrink)
+    require_table_size(2 * radius * max(1, len(x)))
     taps = np.floor(x).astype(np.int64) + np.arange(1 - radius, radius + 1)[:, None]
     d = np.abs(taps - x) * shrink
     if cubic is None:
@@ -114,7 +116,7 @@ def _plan(call: Call, shape: Shape, first: int, counts: Shape | None = None) -> 
             total = weights.sum(0)
             weights = weights / np.where(total == 0, 1, total)
         outside = ((x < 0) | (x > size - 1)) & cropping
-        if weights is not None or outside.any() or not np.array_equal(taps[0], np.arange(size)):
+        if weights is not None or outside.any() or count != size or not np.array_equal(taps[0], np.arange(size)):
             plan.append(_Resampling(axes[i], np.clip(taps, 0, size - 1), weights, outside))
     return plan
 

@@ -12,6 +12,7 @@ from tilegrad.graph import Array, Shape, Tensor
 from tilegrad.ops.arithmetic import TRANSCENDENTAL
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import floating, same_type, widened, widened_pair
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import Elementwise, Reduction
 from tilegrad.ops.numerics import sum_of_products
@@ -189,5 +190,5 @@ def _lower_hardmax(call: Call) -> Tensor:
     before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
     row_size = math.prod(x.shape[axis] for axis in axes)
     position = extremum_position(builder, builder.reshape(x, (*before, row_size, *after)), axes[0])
-    columns = builder.constant(np.arange(row_size).reshape(-1, *[1] * len(after)))
+    columns = builder.constant(positions(row_size).reshape(-1, *[1] * len(after)))
     return builder.reshape(builder.cast(builder.add("equal", position, columns), x.dtype), x.shape)

@@ -11,6 +11,7 @@ from tilegrad.graph import Array, Attrs, Tensor
 from tilegrad.ops.builder import MAX_EVALUATED_ELEMENTS, Builder
 from tilegrad.ops.dtypes import floating, onnx_dtype
 from tilegrad.ops.layout import pad, slice_axes, take
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.nest import Nest, at, axis_loops
 from tilegrad.ops.operands import read
@@ -61,7 +62,7 @@ def _transform(builder: Builder, x: Tensor, length: int, inverse: bool, onesided
         raise TilegradError(f"the last axis of {list(x.shape)} must have 1 element if real, or 2 if complex.")
     x = slice_axes(builder, x, {axis: range(min(x.shape[axis], bins if inverse and onesided else length))})
     if inverse and onesided:  # each bin stands for its mirror image too, unless it is its own
-        counts = np.where(2 * np.arange(x.shape[axis]) % length == 0, 1, 2)
+        counts = np.where(2 * positions(x.shape[axis]) % length == 0, 1, 2)
         x = builder.add("mul", x, builder.constant(counts[:, None], x.dtype))
     widths = {axis: (0, length - x.shape[axis]), axis + 1: (0, 2 - x.shape[-1])}
     x = pad(builder, x, widths, builder.constant(0, x.dtype))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Attrs, Shape
+from tilegrad.ops.limits import require_sane_windows
 from tilegrad.ops.lowering import Call
 from tilegrad.ops.nest import Box, Index, IndexMap
 
@@ -28,6 +29,11 @@ class Sliding:
     strides: Shape
     dilations: Shape
     pads: Shape  # before the image; what lies after it follows from `windows`
+
+    def __post_init__(self) -> None:
+        axes = zip(self.windows, self.strides, self.taps, self.dilations, strict=True)
+        reach = tuple(max(0, count - 1) * stride + max(0, taps - 1) * gap + 1 for count, stride, taps, gap in axes)
+        require_sane_windows(self.image, reach, (*self.strides, *self.dilations, *self.pads))
 
     @staticmethod
     def of(attrs: Attrs) -> Sliding:
