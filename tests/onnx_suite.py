@@ -31,8 +31,14 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
+def is_random(case):
+    return any(node.op_type.startswith(("Random", "Bernoulli")) for node in case.model.graph.node)
+
+
 def _require_match(case, actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), f"{actual.dtype}{list(actual.shape)}"
+    if is_random(case):  # ONNX leaves the generator open
+        return
     if not is_float(expected.dtype):
         np.testing.assert_array_equal(actual, expected)
         return
@@ -56,10 +62,10 @@ def _outcome(case):
         return "refused" if any(map(_UNSUPPORTED_TYPES.fullmatch, named)) else f"error: {error}"
     except AssertionError as error:
         return f"wrong: {error}"
-    return "passed"
+    return "random" if is_random(case) else "passed"
 
 
 @cache
 def outcomes():
-    """By case: 'passed', 'refused' for a data type that the error names, or what went wrong."""
+    """By case: 'passed', 'random', 'refused' for a data type that the error names, or what went wrong."""
     return {case.name: _outcome(case) for case in cases()[1]}

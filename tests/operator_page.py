@@ -31,8 +31,9 @@ def suite_counts():
         "Cases in the node suite, expanded functions included": len(cases()[0]),
         "Cases that use only built-in operators": counts.total(),
         "Of those, passed at the case's own tolerance": counts["passed"],
+        "Random, so only their shapes and types are compared": counts["random"],
         "Refused by name for a data type": counts["refused"],
-        "Failed": counts.total() - counts["passed"] - counts["refused"],
+        "Failed": counts.total() - counts["passed"] - counts["random"] - counts["refused"],
     }
     table = "".join(f"| {name} | {count:,} |\n" for name, count in rows.items())
     return (

@@ -10,7 +10,8 @@ STALE = "docs/operators.md is out of date. Run `python tests/operator_page.py`."
 
 
 def test_every_case_passes_or_is_refused_for_its_data_type():
-    assert {name: outcome for name, outcome in outcomes().items() if outcome not in ("passed", "refused")} == {}
+    expected = ("passed", "random", "refused")
+    assert {name: outcome for name, outcome in outcomes().items() if outcome not in expected} == {}
     assert list(outcomes().values()).count("passed") > 1000
     assert outcomes()["test_training_dropout_mask"] == "passed"
     assert outcomes()["test_cast_FLOAT_to_FLOAT8E5M2"] == "refused"

@@ -97,6 +97,7 @@ ROWS = [
     row("ScatterND", (3, 4, 2), integers(3, 7, 2), (7, 2), reduction="add"),
     row("OneHot", integers(4, 2, 3), np.int64(4), (2,), axis=1),
     row("CumSum", (3, 5), np.int64(1), exclusive=1, reverse=1),
+    row("ReverseSequence", (3, 5, 2), np.array([5, 1, 3]), batch_axis=0, time_axis=1),
     row("TopK", (3, 6, 2), [3], outputs=2, axis=1),
     row("Attention", (2, 4, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), is_causal=1, softcap=2.0),
     row("Attention", (2, 2, 4), (2, 2, 4), (2, 2, 4), np.tri(2, k=-1, dtype=bool), q_num_heads=2, kv_num_heads=2),

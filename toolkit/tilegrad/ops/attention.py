@@ -11,10 +11,11 @@ from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.gather import gather
 from tilegrad.ops.layout import pad, slice_axes, split
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, lowers
-from tilegrad.ops.products import contract
+from tilegrad.ops.products import contract, matmul
 from tilegrad.ops.rules import call_rule
-from tilegrad.ops.softmax import onnx_softmax
+from tilegrad.ops.softmax import onnx_softmax, softmax
 
 
 def _by_head(builder: Builder, x: Tensor, heads: int, attribute: str) -> Tensor:
@@ -72,12 +73,42 @@ def _bias(call: Call, scores: Tensor, past_length: int) -> Tensor | None:
     return bias
 
 
+def _visible_keys(builder: Builder, mask: Tensor, batch: int, length: int) -> Tensor:
+    """ONNX Runtime's mask is each sample's length, or a flag for each key, or one for each query and key."""
+    if mask.shape == (batch,):
+        return builder.add("less", builder.constant(positions(length)), builder.reshape(mask, (batch, 1, 1, 1)))
+    if mask.shape not in ((batch, length), (batch, length, length)):
+        raise TilegradError(f"a mask_index of {list(mask.shape)} is not supported. Give one of {[batch, length]}.")
+    return builder.reshape(builder.cast(mask, np.bool_), (batch, 1, length if mask.rank == 3 else 1, length))
+
+
+def _packed_attention(call: Call) -> Tensor:
+    """ONNX Runtime's operator of the same name, which includes the projection to queries, keys and values."""
+    builder, x, heads = call.builder, call.input(0), call.attr("num_heads")
+    unsupported = [name for name in ("do_rotary", "past_present_share_buffer") if call.attr(name, 0)]
+    if unsupported := unsupported + ["past"] * bool(call.optional(4) or call.optional(6)):
+        raise TilegradError(f"its '{unsupported[0]}' is not supported. Export the model before it is optimised.")
+    if x.rank != 3:
+        raise TilegradError(f"its input must have axes for batch, position and features, not {list(x.shape)}.")
+    (batch, length, _), packed = x.shape, matmul(builder, x, call.input(1), call.optional(2))
+    parts = split(builder, packed, -1, call.attr("qkv_hidden_sizes", [packed.shape[-1] // 3] * 3))
+    query, key, value = (_by_head(builder, part, heads, "num_heads") for part in parts)
+    scale = call.attr("scale", 0) or 1 / math.sqrt(max(1, query.shape[3]))
+    terms = [contract(builder, "bhsd,bhtd->bhst", query, key, alpha=scale), *filter(None, [call.optional(5)])]
+    zero, hidden = (builder.constant(number, x.dtype) for number in (0, call.attr("mask_filter_value", -10000)))
+    if mask := call.optional(3):
+        terms.append(builder.add("where", _visible_keys(builder, mask, batch, length), zero, hidden))
+    if call.attr("unidirectional", 0):
+        seen = builder.add("less_equal", *map(builder.constant, (positions(length), positions(length)[:, None])))
+        terms.append(builder.add("where", seen, zero, builder.constant(-np.inf, x.dtype)))
+    weights = softmax(builder, builder.add("add", *terms) if terms[1:] else terms[0], (3,))
+    return _heads_merged(builder, contract(builder, "bhst,bhtd->bhsd", weights, value))
+
+
 @lowers("Attention")
 def _attention(call: Call) -> list[Tensor | None]:
     if call.domain:
-        raise TilegradError(
-            "ONNX Runtime's packed Attention is not supported. Export the model before it is optimised."
-        )
+        return [_packed_attention(call)]
     builder, past_key, past_value = call.builder, call.optional(4), call.optional(5)
     query = _by_head(builder, call.input(0), call.attr("q_num_heads", 0), "q_num_heads")
     key, value = (_by_head(builder, call.input(i), call.attr("kv_num_heads", 0), "kv_num_heads") for i in (1, 2))
@@ -116,9 +147,8 @@ def _attention(call: Call) -> list[Tensor | None]:
         extra = builder.add("add", extra, bias)
     if extra and shown == 3 and blind:
         extra = builder.add("where", blind, zero, extra)
-    return [result if call.input(0).rank == 4 else _heads_merged(builder, result), key, value, extra][
-        : len(call.wanted)
-    ]
+    result = result if call.input(0).rank == 4 else _heads_merged(builder, result)
+    return [result, key, value, extra]
 
 
 def rotate(builder: Builder, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

@@ -44,7 +44,7 @@ def _bias_gradient(builder: Builder, gradient: Tensor, spatial_rank: int) -> Ten
 
 class _ImageProduct(Operator):
     """Makes an image from an image, a weight and an optional bias. Its loops are the output's axes, then the input's
-    channel and the taps."""
+    channel and the taps. `dtype` names a wider type for the result."""
 
     family = Family.PRODUCT
     weight_slots = (1, 2)
@@ -62,9 +62,8 @@ class _ImageProduct(Operator):
             )
         if len(inputs) > 2 and inputs[2].shape != (*groups, made):
             raise TilegradError(f"a bias of {list(inputs[2].shape)} does not suit {made} output channels.")
-        return [
-            ((image.shape[0], *groups, made, *(sliding.image if self.transposed else sliding.windows)), image.dtype)
-        ]
+        shape = (image.shape[0], *groups, made, *(sliding.image if self.transposed else sliding.windows))
+        return [(shape, np.dtype(attrs.get("dtype", image.dtype)))]
 
     def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
         sliding, shape = Sliding.of(attrs), outputs[0].shape
@@ -87,14 +86,11 @@ class _ImageProduct(Operator):
 
     def kernel(self, tile: Tile, *arrays: Array) -> Array:
         sliding, box, rank = Sliding.of(tile.attrs), tile.box, tile.outputs[0].rank
+        if "dtype" in tile.attrs:
+            arrays = tuple(array.astype(tile.attrs["dtype"]) for array in arrays)
         first = rank - sliding.rank
-        groups, made, positions, used, taps = (
-            box[1 : first - 1],
-            box[first - 1],
-            box[first:rank],
-            box[rank],
-            box[rank + 1 :],
-        )
+        groups, made, positions = box[1 : first - 1], box[first - 1], box[first:rank]
+        used, taps = box[rank], box[rank + 1 :]
         needed = sliding.windows_on(positions, taps) if self.transposed else sliding.reach(positions, taps)
         if all(box) and all(needed):
             image = _batch_last(tile, 0, arrays[0], (box[0], *groups, used, *needed), bool(groups))
@@ -185,14 +181,16 @@ def _split_groups(builder: Builder, tensor: Tensor, axis: int, groups: int) -> T
     return builder.reshape(tensor, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
 
 
-def _grouped(builder: Builder, op: str, sliding: Sliding, groups: int, *operands: Tensor | None) -> Tensor:
+def _grouped(
+    builder: Builder, op: str, sliding: Sliding, groups: int, *operands: Tensor | None, **attrs: str
+) -> Tensor:
     """A primitive on operands in ONNX's layout, where the groups are folded into the channels."""
     inputs = [tensor for tensor in operands if tensor]
     if groups == 1:
-        return builder.add(op, *inputs, **sliding.attrs)
+        return builder.add(op, *inputs, **sliding.attrs, **attrs)
     axes, axis = ((1, 1), 0) if op == "conv_weight_gradient" else ((1, 0, 0), 1)
     inputs = [_split_groups(builder, tensor, axes[slot], groups) for slot, tensor in enumerate(inputs)]
-    result = builder.add(op, *inputs, **sliding.attrs)
+    result = builder.add(op, *inputs, **sliding.attrs, **attrs)
     return builder.reshape(result, (*result.shape[:axis], groups * result.shape[axis + 1], *result.shape[axis + 2 :]))
 
 
@@ -230,11 +228,15 @@ def _taps(call: Call, x: Tensor, weight: Tensor) -> Shape:
     return taps
 
 
+def convolved(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, **attrs: str) -> Tensor:
+    """The convolution that a node's attributes describe."""
+    sliding, _ = sliding_of(call, x.shape[2:], _taps(call, x, weight))
+    return _grouped(call.builder, "conv", sliding, call.attr("group", 1), x, weight, bias, **attrs)
+
+
 @lowers("Conv")
 def lower_conv(call: Call) -> Tensor:
-    x, weight = call.input(0), call.input(1)
-    sliding, _ = sliding_of(call, x.shape[2:], _taps(call, x, weight))
-    return _grouped(call.builder, "conv", sliding, call.attr("group", 1), x, weight, call.optional(2))
+    return convolved(call, call.input(0), call.input(1), call.optional(2))
 
 
 def _transposed_sliding(call: Call, x: Tensor, weight: Tensor, declared: Shape | None) -> Sliding:

@@ -1,11 +1,7 @@
-"""Dropout. Its mask depends only on the seed, the batch counter and the position, whatever the tiling."""
+"""Dropout: a random mask, which is saved for the backward pass, and a product with it."""
 
 from __future__ import annotations
 
-import hashlib
-import struct
-import zlib
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -14,26 +10,14 @@ from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, Shape, Tensor
 from tilegrad.ops.arithmetic import no_gradient
 from tilegrad.ops.builder import Builder
+from tilegrad.ops.dtypes import boolean
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import Elementwise
 from tilegrad.ops.numerics import blocked
-from tilegrad.ops.operator import Backward, Gradients, Signature, Tile, define
+from tilegrad.ops.operator import Backward, Gradients, Tile, define
+from tilegrad.ops.randomness import HASH_OPERATIONS, Random, default_seed, hashed
 from tilegrad.ops.rules import identity
 from tilegrad.ops.scratch import Lifetime, declare_scratch
-
-_MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)  # the golden ratio's and MurmurHash3's
-
-
-@blocked
-def _kept(index: Array, keys: tuple[int, ...], threshold: int) -> Array:
-    bits = index ^ np.uint32(keys[0])
-    bits *= _MULTIPLIERS[0]
-    bits ^= bits >> 16
-    bits += np.uint32(keys[1])
-    bits *= _MULTIPLIERS[1]
-    bits ^= bits >> 13
-    bits *= _MULTIPLIERS[2]
-    return np.asarray(bits >= threshold)
 
 
 @lru_cache(maxsize=4)
@@ -44,23 +28,19 @@ def _twister_mask(seed: int, counter: int, shape: Shape, ratio: float) -> Array:
     return np.asarray(np.random.RandomState(key).random_sample(shape) >= ratio)
 
 
-class _Mask(Elementwise):
-    """A bool tensor of `shape` that is false with probability `ratio`. Its input is the random counter."""
+def _kept(index: Array, seed: str, attrs: Attrs) -> Array:
+    return hashed(index, seed) >= int(attrs["ratio"] * 2**32)
 
-    def infer(self, attrs: Attrs, inputs: Sequence[Tensor]) -> Sequence[Signature]:
-        return [(attrs["shape"], np.dtype(np.bool_))]
+
+class _Mask(Random):
+    """False with probability `ratio`."""
 
     def kernel(self, tile: Tile, *arrays: Array) -> Array:
-        if tile.attrs.get("twister"):  # an ONNX node's own seed: the tile is cut from the whole tensor's stream
-            whole = _twister_mask(tile.attrs["seed"], int(arrays[0]), tile.attrs["shape"], tile.attrs["ratio"])
-            return np.array(whole[tuple(slice(span.start, span.stop) for span in tile.box)])
-        index, stride = np.zeros((), np.uint32), 1
-        for span, size in zip(tile.box[::-1], tile.attrs["shape"][::-1], strict=True):
-            index = np.add.outer((np.arange(span.start, span.stop) * stride).astype(np.uint32), index)
-            stride *= size
-        digest = hashlib.blake2b(f"{tile.attrs['seed']},{int(arrays[0])}".encode(), digest_size=8).digest()
-        (mask,) = self.function(index, keys=struct.unpack("<II", digest), threshold=int(tile.attrs["ratio"] * 2**32))
-        return np.asarray(mask)
+        if not tile.attrs.get("twister"):
+            return super().kernel(tile, *arrays)
+        # An ONNX node's own seed: the tile is cut from the whole tensor's stream.
+        whole = _twister_mask(tile.attrs["seed"], int(arrays[0]), tile.attrs["shape"], tile.attrs["ratio"])
+        return np.array(whole[tuple(slice(span.start, span.stop) for span in tile.box)])
 
 
 @blocked
@@ -74,7 +54,7 @@ def _dropout_gradient(back: Backward) -> Gradients:
     return [back.builder.add("dropout", back.gradient, back.inputs[1], **back.attrs), None]
 
 
-define(_Mask("dropout_mask", _kept, no_gradient, 10))
+define(_Mask("dropout_mask", _kept, no_gradient, HASH_OPERATIONS, boolean))
 define(Elementwise("dropout", _masked, _dropout_gradient, 2))
 declare_scratch("dropout_mask", "mask", Lifetime.SAVED)
 
@@ -98,7 +78,7 @@ def _checked(ratio: float) -> float:
 def _dropout(
     builder: Builder, x: Tensor, ratio: float, seed: int | None, twister: bool = False
 ) -> tuple[Tensor, Tensor]:
-    seed = zlib.crc32(builder.source.encode()) if seed is None else seed
+    seed = default_seed(builder) if seed is None else seed
     mask = builder.add("dropout_mask", builder.random_counter(), shape=x.shape, seed=seed, ratio=ratio, twister=twister)
     return builder.add("dropout", x, mask, factor=1 / (1 - ratio)), mask
 

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Tensor
 from tilegrad.ops.convolution import lower_conv
+from tilegrad.ops.gather import gather
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, lowers
+from tilegrad.ops.normalization import layer_norm
 from tilegrad.ops.products import lower_gemm
 from tilegrad.ops.rules import call_rule
 
@@ -64,3 +69,18 @@ def _scaled_sum(call: Call) -> Tensor:
 @lowers("BatchScale")
 def _batch_scale(call: Call) -> list[Tensor]:
     return [call.builder.add("scale", call.input(0), factor=call.attr(f"scale_{i}")) for i in range(len(call.wanted))]
+
+
+@lowers("EmbedLayerNormalization")
+def _embed_layer_norm(call: Call) -> list[Tensor]:
+    """BERT's embeddings. Its other outputs are each sample's length, and the sum before it is normalised."""
+    builder, tokens, mask = call.builder, call.input(0), call.optional(7)
+    call.attr("mask_index_type", 1)  # says whether the lengths are wanted, as naming that output does
+    if tokens.rank != 2:
+        raise TilegradError(f"its tokens must have axes for batch and position, not {list(tokens.shape)}.")
+    places = call.optional(8) or builder.constant(positions(tokens.shape[1]))
+    lookups = [(2, tokens), (3, places), (4, call.optional(1))]
+    total = builder.add("add", *(gather(builder, call.input(table), rows) for table, rows in lookups if rows))
+    result = layer_norm(builder, total, call.input(5), call.input(6), epsilon=call.attr("epsilon", 1e-12))
+    lengths = builder.add("sum", mask, axes=(1,)) if mask else builder.full(tokens.shape[:1], 0, np.int32)
+    return [result, builder.reshape(lengths, tokens.shape[:1]), total]

@@ -11,12 +11,13 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Attrs, Shape, Tensor
 from tilegrad.ops.arithmetic import TRANSCENDENTAL, each_needed, no_gradient
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.dtypes import floating, onnx_dtype, widened
+from tilegrad.ops.dtypes import floating, widened
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import Elementwise, Reduction
 from tilegrad.ops.numerics import sigmoid
 from tilegrad.ops.operator import Backward, Gradients, Signature, Tile, define, working_dtype
 from tilegrad.ops.reductions import mean_scale
+from tilegrad.ops.rules import stated_type
 from tilegrad.ops.softmax import log_of_parts, log_softmax, log_statistics
 
 
@@ -210,8 +211,7 @@ def _labels_of(call: Call, first: int) -> _Labels:
 
 
 def _as_output_type(call: Call, tensor: Tensor, scores: Tensor) -> Tensor:
-    code = call.attr("output_type", None)
-    return call.builder.cast(tensor, scores.dtype if code is None else onnx_dtype(code))
+    return call.builder.cast(tensor, stated_type(call, "output_type", scores.dtype))
 
 
 @lowers("NegativeLogLikelihoodLoss", "NegativeLogLikelihoodLossInternal", "NegativeLogLikelihoodLossInternal2")

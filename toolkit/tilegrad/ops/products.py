@@ -131,8 +131,8 @@ class Contraction(Operator):
             (f"{first},{output}->{second}", back.inputs[0], gradient),
         ]
         found = [
-            contract(builder, *pair, alpha=alpha) if needed else None
-            for pair, needed in zip(pairs, back.needed[:2], strict=True)
+            contract(builder, equation, a, b, alpha=alpha) if needed else None
+            for (equation, a, b), needed in zip(pairs, back.needed[:2], strict=True)
         ]
         return found + [builder.unbroadcast(gradient, t.shape) if back.needed[2] else None for t in back.inputs[2:]]
 
@@ -144,7 +144,7 @@ def contract(
     second: Tensor,
     bias: Tensor | None = None,
     alpha: float = 1,
-    dtype: str | None = None,
+    **attrs: str,
 ) -> Tensor:
     """`alpha * einsum(equation, first, second) + bias`. An axis of one element broadcasts.
 
@@ -163,8 +163,8 @@ def contract(
             if size != 1 or letter not in letters.groups or sizes[1 - side][letter] == 1
         )
         operands[side] = builder.reshape(operands[side], [sizes[side][letter] for letter in terms[side]])
-    attrs = {"equation": f"{terms[0]},{terms[1]}->{letters.output}", "alpha": alpha}
-    return builder.add("contract", *operands, *([bias] if bias else []), **attrs, **({"dtype": dtype} if dtype else {}))
+    equation = f"{terms[0]},{terms[1]}->{letters.output}"
+    return builder.add("contract", *operands, *([bias] if bias else []), equation=equation, alpha=alpha, **attrs)
 
 
 def linear(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -185,10 +185,10 @@ def matmul(builder: Builder, first: Tensor, second: Tensor, bias: Tensor | None 
     >>> matmul(builder, builder.full((2, 5, 8), 1, "float32"), builder.full((8, 3), 1, "float32")).shape
     (2, 5, 3)
     """
-    return contract(builder, _matmul_equation(first, second), first, second, bias, alpha)
+    return contract(builder, matmul_equation(first, second), first, second, bias, alpha)
 
 
-def _matmul_equation(
+def matmul_equation(
     first: Tensor, second: Tensor, transposed: Sequence[int] = (0, 0), batch_inside: Sequence[int] = (0, 0)
 ) -> str:
     if not first.rank or not second.rank:
@@ -211,7 +211,7 @@ def _matmul(call: Call) -> Tensor:
 def _fused_matmul(call: Call) -> Tensor:
     first, second = call.input(0), call.input(1)
     flags = [[call.attr(name + side, 0) for side in "AB"] for name in ("trans", "transBatch")]
-    return contract(call.builder, _matmul_equation(first, second, *flags), first, second, alpha=call.attr("alpha", 1))
+    return contract(call.builder, matmul_equation(first, second, *flags), first, second, alpha=call.attr("alpha", 1))
 
 
 @lowers("Gemm")
@@ -222,17 +222,5 @@ def lower_gemm(call: Call) -> Tensor:
     bias = call.optional(2) if beta else None
     if bias and beta != 1:
         bias = call.builder.add("scale", bias, factor=beta)
-    equation = _matmul_equation(first, second, [call.attr("transA", 0), call.attr("transB", 0)])
+    equation = matmul_equation(first, second, [call.attr("transA", 0), call.attr("transB", 0)])
     return contract(call.builder, equation, first, second, bias, call.attr("alpha", 1))
-
-
-@lowers("MatMulInteger")
-def _matmul_integer(call: Call) -> Tensor:
-    builder, operands = call.builder, [call.input(0), call.input(1)]
-    for side in range(2):
-        if zero := call.optional(2 + side):
-            if side == 0 and zero.rank == 1 and operands[0].rank > 1:  # one for each row
-                zero = builder.reshape(zero, (zero.size, 1))
-            operands[side] = builder.add("sub", builder.cast(operands[side], np.int16), builder.cast(zero, np.int16))
-    first, second = operands
-    return contract(builder, _matmul_equation(first, second), first, second, dtype="int32")

@@ -7,11 +7,10 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import DType, Tensor
 from tilegrad.ops.builder import Builder
-from tilegrad.ops.dtypes import onnx_dtype
 from tilegrad.ops.layout import take
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.numerics import extremes
-from tilegrad.ops.rules import call_rule
+from tilegrad.ops.rules import call_rule, stated_type
 
 
 def _scale_and_zero(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -34,12 +33,8 @@ def _scale_and_zero(call: Call) -> tuple[Tensor, Tensor | None]:
     return spread(call.input(1)), spread(zero) if zero else None
 
 
-def _stated_type(call: Call, attribute: str, default: DType) -> DType:
-    code = call.attr(attribute, 0)
-    return onnx_dtype(code) if code else default
-
-
-def _saturated(builder: Builder, steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+def saturated(builder: Builder, steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """A number of quantisation steps, rounded, moved by the zero point and clipped to an integer type."""
     if dtype.kind not in "iu" or dtype.itemsize > 2:
         raise TilegradError(f"the data type {dtype} is not supported. Quantise to integers of 8 or 16 bits.")
     rounded = builder.add("round", builder.cast(steps, np.float32))
@@ -52,9 +47,9 @@ def _saturated(builder: Builder, steps: Tensor, zero: Tensor | None, dtype: DTyp
 def _quantize(call: Call) -> Tensor:
     builder, (scale, zero) = call.builder, _scale_and_zero(call)
     call.attr("saturate", 1)  # for 8-bit floats alone; integers always saturate
-    precision = _stated_type(call, "precision", scale.dtype)
+    precision = stated_type(call, "precision", scale.dtype)
     steps = builder.add("div", builder.cast(call.input(0), precision), builder.cast(scale, precision))
-    return _saturated(builder, steps, zero, _stated_type(call, "output_dtype", zero.dtype if zero else np.dtype("u1")))
+    return saturated(builder, steps, zero, stated_type(call, "output_dtype", zero.dtype if zero else np.dtype("u1")))
 
 
 @lowers("DequantizeLinear")
@@ -64,11 +59,11 @@ def _dequantize(call: Call) -> Tensor:
     if zero:
         steps = builder.add("sub", steps, builder.cast(zero, np.float32))
     result = builder.add("mul", steps, builder.cast(scale, np.float32))
-    return builder.cast(result, _stated_type(call, "output_dtype", scale.dtype))
+    return builder.cast(result, stated_type(call, "output_dtype", scale.dtype))
 
 
 @lowers("DynamicQuantizeLinear")
-def _quantize_dynamically(call: Call) -> list[Tensor]:
+def quantize_dynamically(call: Call) -> list[Tensor]:
     builder, x, byte = call.builder, call.input(0), np.dtype(np.uint8)
     nought, levels = builder.constant(0, x.dtype), builder.constant(255, x.dtype)
     low, high = (
@@ -77,5 +72,5 @@ def _quantize_dynamically(call: Call) -> list[Tensor]:
     width = builder.add("sub", high, low)
     width = builder.add("where", builder.add("equal", width, nought), levels, width)  # all zeros get the scale 1
     scale = builder.add("div", width, levels)
-    zero = _saturated(builder, builder.add("div", builder.add("neg", low), scale), None, byte)
-    return [_saturated(builder, builder.add("div", x, scale), zero, byte), scale, zero]
+    zero = saturated(builder, builder.add("div", builder.add("neg", low), scale), None, byte)
+    return [saturated(builder, builder.add("div", x, scale), zero, byte), scale, zero]

@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Shape, Tensor
+from tilegrad.graph import DType, Shape, Tensor
 from tilegrad.ops.builder import Builder
+from tilegrad.ops.dtypes import onnx_dtype
 from tilegrad.ops.lowering import LOWERINGS, Call, checked_axis
+
+
+def lowered_result(call: Call) -> Tensor:
+    """The first output of a built-in operator."""
+    result = LOWERINGS[call.op_type](call)
+    return result if isinstance(result, Tensor) else next(filter(None, result))
 
 
 def call_rule(builder: Builder, op_type: str, *inputs: Tensor, **attributes: Any) -> Tensor:
     """Lower an ONNX operator with one output as a part of the current node."""
-    result = LOWERINGS[op_type](Call(builder, op_type, "", 23, inputs, attributes, (True,), (None,)))
-    return result if isinstance(result, Tensor) else next(filter(None, result))
+    return lowered_result(Call(builder, op_type, "", 23, inputs, attributes, (True,), (None,)))
 
 
 def identity(call: Call, tensor: Tensor) -> Tensor:
@@ -47,3 +53,8 @@ def one_integer(call: Call, position: int, name: str) -> int:
     if len(values) != 1:
         raise TilegradError(f"{name}={list(values)} must be one number.")
     return int(values[0])
+
+
+def stated_type(call: Call, attribute: str, default: DType) -> DType:
+    code = call.attr(attribute, 0)
+    return onnx_dtype(code) if code else default

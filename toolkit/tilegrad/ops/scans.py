@@ -1,4 +1,4 @@
-"""Operators that need a whole axis at once: running sums and the k largest."""
+"""Operators that need a whole axis at once: running sums, the k largest, and reversed sequences."""
 
 from __future__ import annotations
 
@@ -88,3 +88,40 @@ def _top_k(call: Call) -> Sequence[Tensor]:
     x, largest = call.input(0), bool(call.attr("largest", 1))
     axis = checked_axis(call.attr("axis", -1), x.rank)
     return call.builder.add_many("top_k", x, axis=axis, k=one_integer(call, 1, "k"), largest=largest)
+
+
+@primitive
+class ReverseSequence(Operator):
+    """Reverses the first `lengths[b]` steps of each sample `b` of [time, batch, ...]."""
+
+    name = "reverse_sequence"
+    family = Family.ELEMENTWISE
+
+    def infer(self, attrs: Attrs, inputs: Sequence[Tensor]) -> Sequence[Signature]:
+        x, lengths = inputs
+        if lengths.shape != x.shape[1:2] or lengths.dtype.kind not in "iu":
+            raise TilegradError(f"it needs {x.shape[1]} integer lengths, not {lengths.dtype}{list(lengths.shape)}.")
+        return [(x.shape, x.dtype)]
+
+    def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
+        same = tuple(map(at, range(inputs[0].rank)))
+        return Nest(axis_loops(inputs[0].shape, unsplittable=[0]), (same, (at(1),)), (same,))
+
+    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+        x, lengths = read(tile, 0, arrays[0], tile.box), read(tile, 1, arrays[1], tile.box[1:2])
+        if ((lengths < 0) | (lengths > len(x))).any():
+            raise TilegradError(f"'{tile.inputs[1].name}' holds {lengths}. Keep its values from 0 to {len(x)}.")
+        time = np.arange(len(x))[:, None]
+        return x[np.where(time < lengths, lengths - 1 - time, time), np.arange(len(lengths))]
+
+    def gradient(self, back: Backward) -> Gradients:
+        return [back.builder.add(self.name, back.gradient, back.inputs[1]), None]
+
+
+@lowers("ReverseSequence")
+def _reverse_sequence(call: Call) -> Tensor:
+    builder, x, axes = call.builder, call.input(0), (call.attr("time_axis", 0), call.attr("batch_axis", 1))
+    if sorted(axes) != [0, 1] or x.rank < 2:
+        raise TilegradError(f"time_axis and batch_axis must be axes 0 and 1 of {list(x.shape)}, not {list(axes)}.")
+    order = (*axes, *range(2, x.rank))
+    return builder.transpose(builder.add("reverse_sequence", builder.transpose(x, order), call.input(1)), order)

@@ -159,7 +159,7 @@ def _notes(graph: Graph, chosen: Sequence[str], gradients: Mapping[str, Tensor])
 
 def _quantisation_notes(forward: Graph, chosen: Sequence[str]) -> list[str]:
     """The step of a quantised model lacks most of its backward pass, and would otherwise just look cheap."""
-    sources = {}
+    sources: dict[str, None] = {}
     for node in descendants(forward.nodes, chosen):
         given, made = (forward.tensors[names[0]].dtype for names in (node.inputs, node.outputs))
         if is_float(given) and made.kind in "iu" and made.itemsize <= 2:
