@@ -24,6 +24,7 @@ _RELATIVES = ("ConvTranspose", "AveragePool", "Resize", "LSTM", "ReduceMean", "L
 _RELATIVES_OF_OLD = (("Split", 11), ("ReduceMean", 13), ("Upsample", 7), ("Slice", 1), ("Pad", 2), ("Reshape", 1))
 _OTHER_KINDS = {"activation": _TEXT, "activation_params": _NUMBERS, "reduction": _TEXT, "norm_type": _TEXT}
 _OTHER_KINDS |= dict.fromkeys(["seed", "ignore_index", "padding_idx", "batch_dims", "num_heads"], _WHOLE)
+_OTHER_KINDS["qkv_hidden_sizes"] = _WHOLES
 _NAMESAKES = ("Attention", "RotaryEmbedding")  # whose inputs differ in ONNX Runtime's domain
 
 
