@@ -118,3 +118,24 @@ def test_noise_changes_with_each_batch_and_is_replayed():
     trainer.step(batch), trainer.step(batch)
     assert trainer.history.loss.nunique() == 2
     assert tg.verify(tg.analyze(tg.with_precision(step, "bf16"), tg.load_accelerator("a100"))).ok
+
+
+def test_packed_attention_with_values_of_another_width():
+    model, weight = Model(), np.ones((4, 14), np.float32)
+    x = model.input("x", (2, 3, 4))
+    result = model.node("Attention", x, weight, domain="com.microsoft", num_heads=2, qkv_hidden_sizes=(4, 4, 6))
+    proto = model.proto(result)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    assert (tg.run(tg.load_workload(proto), {"x": np.ones((2, 3, 4), np.float32)})[result] == np.full(6, 4)).all()
+
+
+@pytest.mark.parametrize(("name", "trained"), [("val_16", False), ("rnn.h0", True)])
+def test_an_exporters_zero_state_is_not_a_weight(name, trained):
+    model, weight = Model(), np.ones((1, 3, 3), np.float32)
+    state = model.constant(np.zeros((1, 2, 3), np.float32), name)
+    result = model.node("RNN", model.input("x", (4, 2, 3)), weight, weight, "", "", state, activations=["tanh"])
+    assert (name in tg.make_training(model.load(result), "mse").trainable) == trained
+
+
+def test_an_old_dropouts_mask_has_the_type_of_its_data():
+    assert run(lowered("Dropout", opset=9, outputs=2), BIAS)[1].dtype == np.float32

@@ -98,7 +98,10 @@ def _lowered(call: Call, x: Tensor, ratio: float) -> tuple[Tensor, Tensor | None
     return identity(call, x), call.builder.full(x.shape, True, np.bool_) if call.wants(1) else None
 
 
-lowers("Dropout")(lambda call: _lowered(call, call.input(0), _ratio(call, 1)))
+@lowers("Dropout")
+def _lower_dropout(call: Call) -> Gradients:
+    output, mask = _lowered(call, call.input(0), _ratio(call, 1))
+    return [output, call.builder.cast(mask, output.dtype) if mask and call.opset < 10 else mask]
 
 
 @lowers("BiasDropout")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.graph import Shape, Tensor
+from tilegrad.graph import Role, Shape, Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import floating
 from tilegrad.ops.layout import slice_axes, split
@@ -64,7 +64,8 @@ def _activations(call: Call, kind: str, directions: int) -> list[Activation]:
         return call_rule(builder, name, x, **parameters)
 
     found: list[Activation] = []
-    for name in names[: len(defaults)]:
+    spelled = {name.lower(): name for name in _ACTIVATION_PARAMETERS}
+    for name in (spelled.get(given.lower(), given) for given in names[: len(defaults)]):
         require_choice("activation", name, _ACTIVATION_PARAMETERS)
         found.append(partial(apply, name, {k: listed[k].pop(0) for k in _ACTIVATION_PARAMETERS[name] if listed[k]}))
     return found
@@ -133,6 +134,13 @@ def _require_shapes(call: Call, kind: str, x: Tensor, state_shape: Shape, direct
             raise TilegradError(f"input {slot} is {list(tensor.shape)}, but must be {list(shape)}.")
 
 
+def _initial_state(call: Call, position: int) -> Tensor | None:
+    """None for the zeros that an exporter stores, which would pass for a weight. A learned state has a dotted name."""
+    builder, state = call.builder, call.optional(position)
+    is_stored = state and state.name in builder.values and state.role is Role.INPUT and "." not in state.name
+    return None if state and is_stored and not builder.evaluate(state).any() else state
+
+
 def _unroll(
     builder: Builder, cell: Cell, inputs: Sequence[Tensor], states: list[Tensor], lengths: Tensor | None, reverse: bool
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
@@ -165,7 +173,7 @@ def lower_recurrent(call: Call, kind: str) -> tuple[list[Tensor], list[list[Tens
     state_shape = (directions, x.shape[1], size)
     _require_shapes(call, kind, x, tuple(state_shape[axis] for axis in order), directions)
 
-    given = [call.optional(5 + slot) for slot in range(1 + (kind == "LSTM"))]
+    given = [_initial_state(call, 5 + slot) for slot in range(1 + (kind == "LSTM"))]
     initial = [
         unstack(builder, builder.transpose(t, order) if t else builder.full(state_shape, 0, x.dtype)) for t in given
     ]

@@ -13,8 +13,8 @@ from tilegrad.parser.parameters import has_dotted_name
 Term: TypeAlias = frozenset[tuple[str, int]]  # each variable with its exponent, which may be negative
 Polynomial: TypeAlias = dict[Term, float]
 
-MAX_NODES = 16  # in a patch; the longest pattern that exporters write has 13
-MAX_TERMS = 8
+_MOST_NODES = 16  # in a patch; the longest pattern that exporters write has 13
+_MOST_TERMS = 8
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "scale", "power", "reciprocal")
 # By bytes an element: how far a stored constant such as sqrt(2 / pi) may be from the true one.
 _TOLERANCES = {2: 4e-3, 4: 3e-6, 8: 1e-12}
@@ -58,7 +58,7 @@ class Edges:
         found = [name]
         for current in found:
             node = self.makers.get(current)
-            if node and self.is_arithmetic(node) and len(found) < MAX_NODES:
+            if node and self.is_arithmetic(node) and len(found) < _MOST_NODES:
                 found += [
                     each for each in dict.fromkeys(node.inputs) if each not in found and self.number(each) is None
                 ]
@@ -66,7 +66,7 @@ class Edges:
 
     def after(self, node: Node) -> Iterator[Node]:
         """The chain of arithmetic that alone reads a node's result."""
-        for _ in range(MAX_NODES):
+        for _ in range(_MOST_NODES):
             readers = self.readers.get(node.outputs[0], [])
             if len(readers) != 1 or not self.is_arithmetic(readers[0]):
                 return
@@ -96,7 +96,7 @@ class Patch:
         """None if the tensor is no small polynomial. A tensor that no node makes is the variable `=name`."""
         if name not in self._known:
             found = self._expand(name)
-            self._known[name] = found if found and len(found) <= MAX_TERMS else None
+            self._known[name] = found if found and len(found) <= _MOST_TERMS else None
         return self._known[name]
 
     def _expand(self, name: str) -> Polynomial | None:
@@ -106,7 +106,7 @@ class Patch:
         if node is None:
             number = self._edges.number(name)
             return {term(f"={name}"): 1} if number is None else {term(): number}
-        if not self._edges.is_arithmetic(node) or len(self.nodes) >= MAX_NODES:
+        if not self._edges.is_arithmetic(node) or len(self.nodes) >= _MOST_NODES:
             return None
         self.nodes[node.name] = node
         operands = [operand for each in node.inputs if (operand := self.expand(each))]

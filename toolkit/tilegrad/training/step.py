@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.graph import Graph, Role, Tensor, descendants, is_float, prune
+from tilegrad.graph import Graph, Role, Tensor, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.scratch import with_scratch_roles
 from tilegrad.training import cleanup
@@ -24,9 +24,10 @@ from tilegrad.training.arguments import (
 )
 from tilegrad.training.autodiff import differentiate
 from tilegrad.training.edits import origin_after, rename, set_role
+from tilegrad.training.notes import quantisation_note, selection_notes
 from tilegrad.training.objective import with_loss
 from tilegrad.training.optimizers import AdamW, Optimizer, add_updates
-from tilegrad.training.selection import choose_trainable, model_parameters, stored_floats
+from tilegrad.training.selection import choose_trainable, model_parameters
 
 _DEFAULT_OPTIMIZER = AdamW()
 
@@ -84,7 +85,7 @@ def make_training(
     forward = with_loss(cleanup.simplify(forward) if simplify else forward, loss, output, class_axis, ignore_index)
     builder = Builder(forward)
     gradients = _add_backward(builder, forward, chosen)
-    builder.notes += _notes(graph, chosen, gradients) + _quantisation_notes(forward, chosen)
+    builder.notes += filter(None, [*selection_notes(graph, chosen, gradients), quantisation_note(forward, chosen)])
     learning_rate = add_updates(builder, optimizer, gradients, clip_norm) if optimizer else None
     names = {parameter: gradient.name for parameter, gradient in gradients.items()}
     step = builder.finish(
@@ -121,52 +122,11 @@ def _add_backward(builder: Builder, forward: Graph, chosen: Sequence[str]) -> di
     seed = builder.declare(name, loss.shape, loss.dtype, Role.GRADIENT, np.ones(loss.shape, loss.dtype))
     gradients = differentiate(builder, loss, seed, chosen)
     if not gradients:
+        remedy = "Train parameters that it depends on, or take it from another output."
         raise TilegradError(
             f"The loss of {forward.name} has no gradient for any trainable parameter ({listing(chosen, 3)}). "
-            "Train parameters that it depends on, or take it from another output."
+            f"{quantisation_note(forward, chosen) or remedy}"
         )
     for parameter in forward.parameters:
         set_role(builder, parameter, Role.PARAMETER if parameter in gradients else Role.FROZEN)
     return gradients
-
-
-def _notes(graph: Graph, chosen: Sequence[str], gradients: Mapping[str, Tensor]) -> list[str]:
-    tensors, parameters, wanted = graph.tensors, set(model_parameters(graph)), set(chosen)
-    left = [name for name in stored_floats(graph) if name not in wanted and name not in graph.updates]
-    findings = {
-        "These float tensors are left frozen": [name for name in left if name in parameters],
-        "These float tensors are taken as constants and left frozen, unless named in trainable": [
-            name
-            for name in left
-            if name not in parameters and tensors[name].size > 1 and tensors[name].role is not Role.FROZEN
-        ],
-        "The loss has no gradient for these parameters, so they stay as they are": [
-            name for name in chosen if name not in gradients
-        ],
-        "These scalars are trained only where nodes read them, not where loading folded them into constants": [
-            name for name in gradients if name not in parameters and not tensors[name].rank
-        ],
-        "These weights are updated in 16 bits, which loses small changes": [
-            name for name in gradients if tensors[name].dtype.itemsize == 2
-        ],
-    }
-    return [
-        f"{finding}: {listing(names, 6)} ({graph.count(tuple(names)):,} elements)."
-        for finding, names in findings.items()
-        if names
-    ]
-
-
-def _quantisation_notes(forward: Graph, chosen: Sequence[str]) -> list[str]:
-    """The step of a quantised model lacks most of its backward pass, and would otherwise just look cheap."""
-    sources: dict[str, None] = {}
-    for node in descendants(forward.nodes, chosen):
-        given, made = (forward.tensors[names[0]].dtype for names in (node.inputs, node.outputs))
-        if is_float(given) and made.kind in "iu" and made.itemsize <= 2:
-            sources[node.source] = None
-    if not sources:
-        return []
-    return [
-        f"No gradient passes through the integers of these nodes: {listing(sources, 3)}. For the whole backward "
-        "pass, use the model from before it was quantised."
-    ]

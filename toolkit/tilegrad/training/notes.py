@@ -1,0 +1,51 @@
+"""What a user should know about a step that was built for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tilegrad.errors import listing
+from tilegrad.graph import Graph, Role, Tensor, descendants, is_float
+from tilegrad.training.selection import model_parameters, stored_floats
+
+
+def selection_notes(graph: Graph, chosen: Sequence[str], gradients: Mapping[str, Tensor]) -> list[str]:
+    tensors, parameters, wanted = graph.tensors, set(model_parameters(graph)), set(chosen)
+    left = [name for name in stored_floats(graph) if name not in wanted and name not in graph.updates]
+    findings = {
+        "These float tensors are left frozen": [name for name in left if name in parameters],
+        "These float tensors are taken as constants and left frozen, unless named in trainable": [
+            name
+            for name in left
+            if name not in parameters and tensors[name].size > 1 and tensors[name].role is not Role.FROZEN
+        ],
+        "The loss has no gradient for these parameters, so they stay as they are": [
+            name for name in chosen if name not in gradients
+        ],
+        "These scalars are trained only where nodes read them, not where loading folded them into constants": [
+            name for name in gradients if name not in parameters and not tensors[name].rank
+        ],
+        "These weights are updated in 16 bits, which loses small changes": [
+            name for name in gradients if tensors[name].dtype.itemsize == 2
+        ],
+    }
+    return [
+        f"{finding}: {listing(names, 6)} ({graph.count(tuple(names)):,} elements)."
+        for finding, names in findings.items()
+        if names
+    ]
+
+
+def quantisation_note(forward: Graph, chosen: Sequence[str]) -> str | None:
+    """The step of a quantised model lacks most of its backward pass, and would otherwise just look cheap."""
+    sources: dict[str, None] = {}
+    for node in descendants(forward.nodes, chosen):
+        given, made = (forward.tensors[names[0]].dtype for names in (node.inputs, node.outputs))
+        if is_float(given) and made.kind in "iu" and made.itemsize <= 2:
+            sources[node.source] = None
+    if not sources:
+        return None
+    return (
+        f"No gradient passes through the integers of these nodes: {listing(sources, 3)}. For the whole backward "
+        "pass, use the model from before it was quantised."
+    )
