@@ -5,8 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
 
@@ -57,7 +56,11 @@ def analyze(
     if not isinstance(seed, Integral):
         raise TilegradError(f"seed={seed!r} is not a whole number.")
     budget = None if memory_budget is None else size_bytes("memory_budget", memory_budget)
-    with _collector_paused():
+    # An analysis makes millions of small objects and few cycles, so looking for cycles would take a third of it. The
+    # pause is no context manager, as an interrupt could fall between that and its cleanup.
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
         graph, accelerator = load_workload(step), load_accelerator(chip)
         graph, strategy = _with_strategy(graph, accelerator, fusion, mapping, updates)
 
@@ -70,6 +73,9 @@ def analyze(
         if effort == "thorough":
             planned.search.thorough(int(seed), budget, progress)
         return _result(planned.search.best, planned.step)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def tile(
@@ -117,18 +123,6 @@ def _with_strategy(
     require_choice("fusion", fusion, ("auto", "off"))
     strategy = Strategy(fusion, updates_early(step, updates))
     return (step, strategy) if mapping is None else with_mapping(step, chip, strategy, mapping)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """An analysis makes millions of small objects and few cycles, so looking for cycles would take a third of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _result(schedule: Schedule, step: Graph) -> Result:
