@@ -67,9 +67,10 @@ def kept_names(step: Graph) -> list[str]:
 def initial_state(step: Graph, policy: LossScale) -> State:
     names = kept_names(step)
     if absent := [name for name in names if name not in step.values]:
+        reason = next((f": {why}" for why in step.absences.values()), "")
         raise TilegradError(
-            f"{step.name} has no values for {listing(absent, 3)}. Costing needs none; to train, put its checkpoint or "
-            "external data file beside it."
+            f"{step.name} has no values for {listing(absent, 3)}{reason}. Costing needs none; to train, put its "
+            "checkpoint or external data file beside it."
         )
     _require_room(step, names)
     # Through its shortest digits, float32's 0.001 reads as 0.001 and is fed back as the same bits.

@@ -11,7 +11,7 @@ from tilegrad.graph import Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.gather import gather
 from tilegrad.ops.layout import pad, slice_axes, split
-from tilegrad.ops.limits import positions
+from tilegrad.ops.limits import positions, require_table_size
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.products import contract, matmul
 from tilegrad.ops.rules import call_rule
@@ -53,8 +53,8 @@ def _bias(call: Call, scores: Tensor, past_length: int) -> Tensor | None:
         bias = builder.add("where", bias, zero, never) if bias.dtype == bool else builder.cast(bias, scores.dtype)
         if bias.rank and bias.shape[-1] < key_count:
             bias = pad(builder, bias, {bias.rank - 1: (0, key_count - bias.shape[-1])}, never)
-    keys = np.arange(key_count)
-    queries = builder.constant(np.arange(query_count)[:, None] + (-query_count if lengths else past_length))
+    keys = positions(key_count)
+    queries = builder.constant(positions(query_count)[:, None] + (-query_count if lengths else past_length))
     allowed = []
     if lengths:
         lengths = builder.reshape(lengths, (batch, 1, 1, 1))
@@ -185,6 +185,7 @@ def _rotary_embedding(call: Call) -> Tensor:
         if given.rank == 3 and not heads:
             heads = given.shape[2] // max(1, 2 * tables[0].shape[-1])
         if positions.size == 1 and given.rank > 2:
+            require_table_size(given.shape[-2])
             positions = builder.add("add", positions, builder.constant(np.arange(given.shape[-2])[None]))
     x = _by_head(builder, given, heads, "num_heads")
     width = call.attr("rotary_embedding_dim", 0) or x.shape[3]

@@ -10,6 +10,7 @@ from tilegrad.ops.accumulators import current_state
 from tilegrad.ops.arithmetic import DIVISION
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import floating, onnx_dtype
+from tilegrad.ops.limits import MAX_LIST_LENGTH
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.map_reduce import Elementwise, broadcast_shape
 from tilegrad.ops.operator import Backward, Gradients, define, working_dtype
@@ -275,6 +276,8 @@ def _lower_local_response_norm(call: Call) -> Tensor:
     x = builder.cast(x, working_dtype(x.dtype))  # the squares overflow a half type
     if size < 1 or x.rank < 2:
         raise TilegradError(f"size={size} on {list(x.shape)} is no window over channels. Use a size of 1 or more.")
+    if size > MAX_LIST_LENGTH:
+        raise TilegradError(f"size={size:,} passes the limit of {MAX_LIST_LENGTH:,} channels. Use a smaller window.")
 
     def from_channel(start: int) -> dict[str, Shape]:
         return {"starts": (0, start, *[0] * (x.rank - 2)), "steps": (1,) * x.rank}

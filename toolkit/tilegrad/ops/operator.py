@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, DType, Node, Shape, Tensor, is_float
 from tilegrad.ops.nest import Box, Nest
 from tilegrad.ops.regions import Region
@@ -101,8 +102,14 @@ class Operator:
         """Run the kernel with half types widened. The results are not yet rounded to the outputs' types."""
         if self.family is not Family.VIEW:
             arrays = [array.astype(working_dtype(array.dtype), copy=False) for array in arrays]
-        with np.errstate(all="ignore"):
-            results = self.kernel(tile, *arrays)
+        try:
+            with np.errstate(all="ignore"):
+                results = self.kernel(tile, *arrays)
+        except TypeError as error:  # models that are made for costing give integers to any operator
+            if all(is_float(tensor.dtype) for tensor in tile.inputs):
+                raise
+            types = ", ".join(tensor.dtype.name for tensor in tile.inputs)
+            raise TilegradError(f"it can be costed but not computed on {types}. Cast its inputs to float.") from error
         return [np.asarray(result) for result in (results if isinstance(results, tuple) else (results,))]
 
 

@@ -8,6 +8,7 @@ from tilegrad.errors import TilegradError
 from tilegrad.graph import DType, Tensor
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.layout import take
+from tilegrad.ops.limits import positions
 from tilegrad.ops.lowering import Call, checked_axis, lowers
 from tilegrad.ops.numerics import extremes
 from tilegrad.ops.rules import call_rule, stated_type
@@ -26,7 +27,7 @@ def _scale_and_zero(call: Call) -> tuple[Tensor, Tensor | None]:
         if given.shape != expected:
             raise TilegradError(f"'{given.name}' is {list(given.shape)}, but {list(x.shape)} needs {list(expected)}.")
         if block > 0:
-            return take(builder, given, along, np.arange(size) // block)
+            return take(builder, given, along, positions(size) // block)
         return builder.reshape(given, (size, *[1] * (x.rank - along - 1)))
 
     zero = call.optional(2)

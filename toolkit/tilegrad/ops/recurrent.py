@@ -34,6 +34,8 @@ def unstack(builder: Builder, x: Tensor) -> list[Tensor]:
     """The slices along the first axis. A slice's gradient has the size of its source, so halving again and again
     keeps the backward pass at n log n."""
     count = x.shape[0]
+    if not 0 < count <= MAX_UNROLLED_STEPS:
+        raise TilegradError(f"{list(x.shape)} has {count:,} steps, and 1 to {MAX_UNROLLED_STEPS:,} can be unrolled.")
     if count == 1:
         return [builder.reshape(x, x.shape[1:])]
     halves = split(builder, x, 0, [count // 2, count - count // 2])

@@ -167,6 +167,9 @@ def _lower_sub(call: Call) -> Tensor:
 
 @lowers("SoftmaxGrad", "SoftmaxGrad_13", "LogSoftmaxGrad", "LogSoftmaxGrad_13")
 def _lower_softmax_grad(call: Call) -> Tensor:
+    if call.input(0).shape != call.input(1).shape:
+        shapes = [list(call.input(position).shape) for position in range(2)]
+        raise TilegradError(f"a gradient of {shapes[0]} does not suit an output of {shapes[1]}.")
     backward = log_softmax_backward if call.op_type.startswith("Log") else softmax_backward
     return backward(call.builder, call.input(0), call.input(1), _axes(call, call.op_type.endswith("_13")))
 
