@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Shape, Tensor
 from tilegrad.ops.arithmetic import TRANSCENDENTAL
 from tilegrad.ops.builder import Builder
