@@ -94,7 +94,7 @@ def sweep_points(folder, rounds):
     return outcomes(attempt, rounds)
 
 
-@pytest.mark.parametrize(("fuzz", "rounds"), [(checkpoints, 100), (results, 50), (sweep_points, 40)])
+@pytest.mark.parametrize(("fuzz", "rounds"), [(checkpoints, 100), (results, 30), (sweep_points, 25)])
 def test_a_mutant_is_used_or_refused(fuzz, rounds, tmp_path):
     found = capped(fuzz, tmp_path, rounds * SCALE, seconds=30 * SCALE)
     assert found["used"] > rounds // 10

@@ -1,5 +1,6 @@
 """Sweeps: the table, the store, local processes and a real Dask cluster on loopback."""
 
+import itertools
 import json
 import os
 import signal
@@ -8,11 +9,15 @@ import sys
 import threading
 import time
 
+import numpy as np
+import onnx
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 
 import tilegrad as tg
+from capped import capped
+from onnx_models import Model
 from tilegrad.sweeps.jobs import Job
 
 GRID = {"dims.batch": [1, 8, 0], "precision": ["fp32", "fp16"], "offchip.bandwidth": ["8 GB/s", "64 GB/s"]}
@@ -62,6 +67,62 @@ def test_a_bad_grid_is_refused(grid, message):
         sweep(grid)
 
 
+def endless_sweep(axes):
+    return sweep({f"dims.d{number}": itertools.count() if number % 2 else range(10**30) for number in axes})
+
+
+@pytest.mark.parametrize("axes", [[1], range(1000)])
+def test_an_endless_grid_is_refused_at_once(axes):
+    with pytest.raises(tg.TilegradError, match="limit is 100,000"):
+        capped(endless_sweep, axes, seconds=2, mebibytes=64)
+
+
+@pytest.mark.parametrize("options", [{"dims": [1]}, {"processes": True}, {"store": 3}, {"executor": "local"}])
+def test_a_bad_argument_is_refused(options):
+    with pytest.raises(tg.TilegradError):
+        sweep({"seed": [0]}, **options)
+
+
+def save_slice(path, rows):
+    """The first rows of x. Their number is a constant in the external data, so the model's own bytes stay the same."""
+    model = Model()
+    output = model.node("Relu", model.node("Slice", model.input("x", [8, 4]), np.int64([0]), np.int64([rows])))
+    path.parent.mkdir(exist_ok=True)
+    path.with_name("data").unlink(missing_ok=True)
+    onnx.save(model.proto(output), path, save_as_external_data=True, location="data", size_threshold=0)
+    return path
+
+
+def test_a_model_is_known_by_its_content_and_not_its_place(tmp_path, monkeypatch):
+    calls, moved = analyses(monkeypatch), []
+    for place, rows in (("a/m.onnx", 2), ("b/other.onnx", 2), ("a/m.onnx", 4)):
+        path = save_slice(tmp_path / place, rows)
+        for workload in (path, {"model": str(path), "loss": "none"}):
+            moved += sweep({}, workload, store=tmp_path / "store").offchip_bytes.tolist()
+    assert (moved, len(calls)) == ([2 * 2 * 16] * 4 + [2 * 4 * 16] * 2, 4)
+
+
+def test_an_operator_that_is_defined_again_is_another_point(tmp_path):
+    model = Model()
+    proto = model.proto(model.node("SweptSquare", model.input("x", [4096])))
+    energies = []
+    for operations in (1, 1000, 1):
+        tg.register_operator("SweptSquare", lambda x: x * x, operations=operations)
+        energies += sweep({}, proto, store=tmp_path).energy_j.tolist()
+    assert energies[0] == energies[2] < energies[1]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_later_release_keeps_the_figures_and_tries_refusals_again(tmp_path, monkeypatch):
+    calls, grid = analyses(monkeypatch), {"fusion": ["off", "of"]}
+    first = sweep(grid, store=tmp_path, processes=1)
+    for path in tmp_path.iterdir():
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"tilegrad_version": "0.0.9"}))
+    with pytest.warns(tg.TilegradWarning, match=r"1 of the points .* by tilegrad 0\.0\.9"):
+        pd.testing.assert_frame_equal(sweep(grid, store=tmp_path, processes=1), first)
+    assert calls[2:] == [calls[1]]
+
+
 def test_the_store_serves_what_is_unchanged_and_nothing_else(tmp_path, monkeypatch):
     recipe, store, grid = tmp_path / "model.yaml", tmp_path / "store", {"dims.batch": [1, 2]}
     recipe.write_text("model: mlp\noptimizer: {kind: adam}\n")
@@ -80,9 +141,10 @@ def test_the_store_serves_what_is_unchanged_and_nothing_else(tmp_path, monkeypat
 def test_damaged_and_newer_points(tmp_path):
     first = sweep({"dims.batch": [1]}, store=tmp_path)
     (path,) = tmp_path.glob("*.json")
-    path.write_text("{")
-    with pytest.warns(tg.TilegradWarning, match="damaged"):
-        pd.testing.assert_frame_equal(sweep({"dims.batch": [1]}, store=tmp_path), first)
+    for content, message in (("{", "damaged"), ("[" * 100_000, "damaged"), (" " * 2**21, "limit of 1,048,576 B")):
+        path.write_text(content)
+        with pytest.warns(tg.TilegradWarning, match=message):
+            pd.testing.assert_frame_equal(sweep({"dims.batch": [1]}, store=tmp_path), first)
     path.write_text(json.dumps({"format_version": 2}))
     with pytest.raises(tg.TilegradError, match="format version 2"):
         sweep({"dims.batch": [1]}, store=tmp_path)

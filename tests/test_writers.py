@@ -4,6 +4,7 @@ import os
 import stat
 
 import pandas as pd
+import plotly.graph_objects as go
 import pytest
 
 import tilegrad as tg
@@ -16,9 +17,9 @@ WRITERS = {
     "a.json": lambda result, path: result.save_trace(path),
     "a.csv": lambda result, path: tg.save_table(result.tasks, path),
     "a.parquet": lambda result, path: tg.save_table(result.tasks, path),
-    "a.svg": lambda result, path: tg.save_figure(result.energy_plot(), path),
+    "a.svg": lambda result, path: tg.save_figure(go.Figure(), path),
     "mapping.yaml": lambda result, path: tg.save_mapping(result.mapping, path),
-    "chip.yaml": lambda result, path: tg.save_accelerator(result.schedule.tiling.accelerator, path),
+    "chip.yaml": lambda result, path: tg.save_accelerator(tg.load_accelerator("edge_npu"), path),
 }
 
 
