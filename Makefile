@@ -17,7 +17,7 @@ test-wheel: .venv/.installed
 # The tests, with each dependency at exactly its lower bound.
 test-oldest: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python 3.11 build/oldest
-	$(BIN)/uv pip install --quiet --python build/oldest --resolution lowest-direct --editable '.[test]'
+	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode --resolution lowest-direct --editable '.[test]'
 	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest -n 2 $(ARGS)
 
 lab: .venv/.installed

@@ -1,5 +1,7 @@
 """The notebooks, and the explorer as the kernel sees it."""
 
+import re
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -7,9 +9,12 @@ from nbclient import NotebookClient
 import tilegrad as tg
 from made_results import save_symbolic_product
 from support import ROOT
+from tilegrad import widgets
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_stored_clean_and_runs(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
@@ -17,6 +22,13 @@ def test_a_notebook_is_stored_clean_and_runs(path, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
+
+
+def test_the_notebooks_use_only_public_names():
+    text = "\n".join(cell.source for path in NOTEBOOKS for cell in nbformat.read(path, as_version=4).cells)
+    assert {"analyze"} <= set(re.findall(r"\btg\.(\w+)", text)) <= set(tg.__all__)
+    allowed = {"import tilegrad as tg", *(f"from tilegrad.widgets import {name}" for name in widgets.__all__)}
+    assert set(re.findall(r"(?:import|from) tilegrad.*", text)) <= allowed
 
 
 def test_the_explorer_follows_its_controls_and_survives_bad_input(tmp_path):

@@ -126,4 +126,4 @@ def _layout(title: str, table: pd.DataFrame, ran: pd.DataFrame, x: str, y: str, 
         name: {"title": {"text": plain(key), "standoff": 16}, "automargin": True, **axis}
         for name, key in (("xaxis", x), ("yaxis", y))
     }
-    return layout | axes | {"margin": {**layout["margin"], "l": 80}}
+    return layout | axes | {"margin": {**layout["margin"], "l": 80, "r": 64}}
