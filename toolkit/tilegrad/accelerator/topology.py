@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import networkx as nx
@@ -11,6 +12,8 @@ from tilegrad.errors import require_choice
 
 Route: TypeAlias = tuple[Channel, ...]
 _Vertex: TypeAlias = tuple[str, str]  # a kind and a name
+# Breadth first: each vertex found so far with its parent, and the edges still to come.
+_Search: TypeAlias = tuple[dict[_Vertex, _Vertex], Iterator[tuple[_Vertex, _Vertex]]]
 
 
 class Topology:
@@ -28,6 +31,7 @@ class Topology:
         self._channels = {channel.name: channel for channel in sorted(accelerator.channels, key=lambda c: c.name)}
         self._rates = sorted({channel.bytes_per_cycle for channel in accelerator.channels}, reverse=True)
         self._graphs: dict[float, nx.DiGraph[_Vertex]] = {}
+        self._searches: dict[tuple[str, float], _Search] = {}
         self._routes: dict[tuple[str, str], tuple[Route, ...]] = {}
 
     def routes(self, source: str, target: str) -> tuple[Route, ...]:
@@ -37,7 +41,7 @@ class Topology:
         channels' names. No route passes through off-chip memory. There is none from a memory to itself.
         """
         if (source, target) not in self._routes:
-            for name in (source, target):
+            for name in (name for name in (source, target) if name not in self._memories):
                 require_choice("memory", name, self._memories)
             first = self._fastest(source, target, ()) if source != target else ()
             second = self._fastest(source, target, first) if first else ()
@@ -70,17 +74,26 @@ class Topology:
         ports_rate = min(self._memories[source].read_bytes_per_cycle, self._memories[target].write_bytes_per_cycle)
         # All channels that keep up with the ports are equally good.
         enough = [rate for rate in self._rates if rate >= ports_rate][-1:]
-        start, goal = ("memory", source), self._arrival(target)
-        closed = {("channel", channel.name) for channel in avoided}
+        goal = self._arrival(target)
         for rate in (*enough, *(rate for rate in self._rates if rate < ports_rate)):
-            parents: dict[_Vertex, _Vertex] = {}
-            for parent, vertex in nx.bfs_edges(
-                self._graph(rate), start, sort_neighbors=lambda found: [v for v in found if v not in closed]
-            ):
-                parents[vertex] = parent
-                if vertex == goal:
-                    return self._trace(parents, goal)
+            parents, edges = self._search(source, rate, avoided)
+            while goal not in parents and (edge := next(edges, None)):
+                parents[edge[1]] = edge[0]
+            if goal in parents:
+                return self._trace(parents, goal)
         return ()
+
+    def _search(self, source: str, least_rate: float, avoided: Route) -> _Search:
+        """One that avoids nothing is kept, and goes on from where it stopped for the next target."""
+        if not avoided and (source, least_rate) in self._searches:
+            return self._searches[source, least_rate]
+        closed = {("channel", channel.name) for channel in avoided}
+        edges = nx.bfs_edges(
+            self._graph(least_rate),
+            ("memory", source),
+            sort_neighbors=lambda near: (v for v in near if v not in closed),
+        )
+        return ({}, edges) if avoided else self._searches.setdefault((source, least_rate), ({}, edges))
 
     def _trace(self, parents: dict[_Vertex, _Vertex], vertex: _Vertex) -> Route:
         hops = []
