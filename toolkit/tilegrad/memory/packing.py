@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
 PLANNERS = ("skyline", *BASELINES)
-_MOST_BYTES = 1 << 60  # leaves room for sums of heights in 64 bits
+MAX_ARENA_BYTES = 1 << 60  # leaves room for sums of heights in 64 bits
 _QUICK_WORK_PER_BUFFER = 1_000
 _THOROUGH_WORK = 60_000_000
 _THOROUGH_WORK_PER_BUFFER = 400_000  # a handful of buffers has few packings to try
@@ -29,6 +29,7 @@ def pack(
     upper: ArrayLike,
     size: ArrayLike,
     effort: str = "quick",
+    *,
     alignment: int = 1,
     planner: str = "skyline",
 ) -> Array:
@@ -89,7 +90,11 @@ def _orders(problem: Problem) -> Iterator[Array]:
 
 def _checked(lower: ArrayLike, upper: ArrayLike, size: ArrayLike, alignment: int) -> tuple[Array, Array, Array]:
     """The three columns as int64, with the sizes rounded up to the alignment."""
-    if isinstance(alignment, bool) or not isinstance(alignment, int | np.integer) or not 0 < alignment < _MOST_BYTES:
+    if (
+        isinstance(alignment, bool)
+        or not isinstance(alignment, int | np.integer)
+        or not 0 < alignment < MAX_ARENA_BYTES
+    ):
         raise TilegradError(f"alignment={alignment!r} must be a whole number of bytes, from 1 to below 2**60.")
     lows, highs, sizes = _whole_numbers("lower", lower), _whole_numbers("upper", upper), _whole_numbers("size", size)
     if not len(lows) == len(highs) == len(sizes):
@@ -107,7 +112,7 @@ def _checked(lower: ArrayLike, upper: ArrayLike, size: ArrayLike, alignment: int
             "A buffer lives on [lower, upper): check the order of the arguments."
         )
     units = -(-sizes // int(alignment))
-    if (total := units.sum(dtype=float) * int(alignment)) > _MOST_BYTES:
+    if (total := units.sum(dtype=float) * int(alignment)) > MAX_ARENA_BYTES:
         raise TilegradError(f"size adds up to {total:.3g}, and the limit is 2**60. Give it in a larger unit.")
     return lows, highs, units * int(alignment)
 

@@ -6,18 +6,25 @@ from collections import Counter
 
 import numpy as np
 
+from tilegrad.errors import TilegradError
 from tilegrad.graph import Phase, Role
-from tilegrad.memory.packing import pack
+from tilegrad.memory.packing import MAX_ARENA_BYTES, pack
 from tilegrad.scheduler.fabric import Fabric
 from tilegrad.scheduler.planning import WavePlanner
 from tilegrad.scheduler.records import Buffer, Schedule, Task
 from tilegrad.scheduler.residency import Residency
 from tilegrad.scheduler.waves import WaveRun
 from tilegrad.tiler import Tiling
+from tilegrad.tiler.records import tile_macs
+
+MAX_COUNT = 1 << 62  # of a step's cycles, MACs or bytes moved: the tables hold 64-bit integers
 
 
 def schedule_tiles(tiling: Tiling) -> Schedule:
     chip = tiling.accelerator
+    _require_within(tiling, "cycles", tiling.lower_bound_cycles)
+    groups = dict.fromkeys(wave.group for wave in tiling.waves)
+    _require_within(tiling, "MACs", sum(tile_macs(g.pattern, tuple(map(range, g.pattern.extents))) for g in groups))
     fabric = Fabric(chip, scarcity=max(0, 1 / tiling.compute_weight - 1))
     residency = Residency(tiling, fabric)
     users = Counter(name for core in chip.cores for name in set(core.homes))
@@ -36,9 +43,20 @@ def schedule_tiles(tiling: Tiling) -> Schedule:
         for task in WaveRun(tiling, planner, planner.plan(), shared_memories).run(earliest):
             free_cycle[task.tile.core] = task.end_cycle
             tasks.append(task)
+        _require_within(tiling, "cycles", tasks[-1].end_cycle)
     latency = max([0, *free_cycle, *(transfer.end_cycle for transfer in fabric.transfers)])
+    _require_within(tiling, "cycles", latency)
+    _require_within(tiling, "bytes of transfers", sum(transfer.size_bytes for transfer in fabric.transfers))
     _place_offchip(tiling, residency, latency)
     return Schedule(tiling, tasks, fabric.transfers, residency.buffers, latency)
+
+
+def _require_within(tiling: Tiling, what: str, count: int, limit: int = MAX_COUNT) -> None:
+    if count > limit:
+        raise TilegradError(
+            f"{tiling.graph.name} on {tiling.accelerator.name} takes at least {count:.3g} {what}; the limit is "
+            f"{limit:.3g}. Check the dimensions, and the units of the accelerator's rates."
+        )
 
 
 def _place_offchip(tiling: Tiling, residency: Residency, latency: int) -> None:
@@ -57,7 +75,8 @@ def _place_offchip(tiling: Tiling, residency: Residency, latency: int) -> None:
         chains[buffer] = [*(chains.pop(buffer.inherits) if buffer.inherits else ()), buffer]
     lower = np.array([chain[0].start_cycle for chain in chains.values()], np.int64)
     upper = np.array([last.end_cycle for last in chains], np.int64)
-    sizes = np.array([-(-last.size_bytes // alignment) * alignment for last in chains], np.int64)
-    for chain, offset in zip(chains.values(), pack(lower, upper, sizes).tolist(), strict=True):
+    sizes = [-(-last.size_bytes // alignment) * alignment for last in chains]
+    _require_within(tiling, "bytes of tensors", sum(sizes), MAX_ARENA_BYTES)
+    for chain, offset in zip(chains.values(), pack(lower, upper, np.array(sizes, np.int64)).tolist(), strict=True):
         for buffer in chain:
             buffer.offset_bytes = offset

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilegrad.scheduler.records import Burst
 
-_NEVER = 1 << 62
+_NEVER = 1 << 1000  # past the end of any transfer, also of one that is then refused as too long
 
 
 class Timeline:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -88,14 +90,14 @@ def _stand_in(family: Family, declared: set[Family]) -> Family:
 def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], declared: set[Family]) -> Pool:
     memories, offchip = {memory.name: memory for memory in accelerator.memories}, accelerator.offchip
     cores = _side_by_side([accelerator.cores[number] for number in numbers])
+    number_of = {accelerator.cores[number].name: number for number in numbers}
     first, homes = cores[0], [core.homes[0] for core in cores]
     loads = [topology.routes(offchip.name, home)[0] for home in homes]
-    counts = range(1, len(cores) + 1)
     others = [name for name in (*homes, *memories) if name not in first.homes][:1]
     neighbours = [routes[0] for name in others if (routes := topology.routes(name, homes[0]))]
-    offchip_rates = tuple(min(offchip.read_bytes_per_cycle, _joint_rate(loads[:count])) for count in counts)
+    offchip_rates = tuple(min(offchip.read_bytes_per_cycle, rate) for rate in _joint_rates(loads))
     return _shared(
-        tuple(accelerator.cores.index(core) for core in cores),
+        tuple(number_of[core.name] for core in cores),
         _below_homes(first.datapath),
         frozenset(family for family in Family if _stand_in(family, declared) in first.families),
         tuple(first.homes.index(name) for name in first.homes),
@@ -103,9 +105,9 @@ def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], decl
         tuple(memories[name].capacity_bytes for name in first.homes),
         max(memories[name].alignment_bytes for core in cores for name in core.homes),
         memories[homes[0]].read_bytes_per_cycle,
-        tuple(max(map(homes[:count].count, homes[:count])) for count in counts),
+        _sharers(homes),
         offchip_rates,
-        _joint_rate(neighbours) if neighbours else offchip_rates[0] / 2,
+        _joint_rates(neighbours)[0] if neighbours else offchip_rates[0] / 2,
         len(set(loads)) == 1,
     )
 
@@ -132,11 +134,25 @@ def _side_by_side(cores: list[Core]) -> list[Core]:
     return sorted(cores, key=lambda core: first_use[core.homes])
 
 
-def _joint_rate(routes: list[tuple[Channel, ...]]) -> float:
-    """The rate of equal transfers on all these routes at once."""
-    distinct = list(dict.fromkeys(routes))
-    users: dict[Channel, int] = {}
-    for route in distinct:
-        for channel in route:
-            users[channel] = users.get(channel, 0) + 1
-    return len(distinct) * min(channel.bytes_per_cycle / count for channel, count in users.items())
+def _sharers(homes: list[str]) -> tuple[int, ...]:
+    """For the first one, two and so on of the cores, the most that share a home."""
+    users: Counter[str] = Counter()
+    most = [0]
+    for home in homes:
+        users[home] += 1
+        most.append(max(most[-1], users[home]))
+    return tuple(most[1:])
+
+
+def _joint_rates(routes: list[tuple[Channel, ...]]) -> list[float]:
+    """For the first one, two and so on of the routes, the rate of equal transfers on all of them at once."""
+    distinct: set[tuple[str, ...]] = set()
+    users: Counter[str] = Counter()
+    least_share, rates = math.inf, []
+    for route in routes:
+        if (names := tuple(channel.name for channel in route)) not in distinct:
+            distinct.add(names)
+            users.update(names)
+            least_share = min(least_share, *(channel.bytes_per_cycle / users[channel.name] for channel in route))
+        rates.append(len(distinct) * least_share)
+    return rates
