@@ -45,6 +45,7 @@ def test_a_symbolic_dimension_is_asked_for_and_bound(capsys, tmp_path):
         ([*MLP, "--fusion", "on"], "auto"),
         ([*MLP, "--colour"], "--colour"),
         ([*MLP, "--prec", "fp16"], "--prec"),
+        (["explore", "model.onnx"], "unrecognized arguments: model.onnx"),
         (["lab", "--folder", f"{__file__}/lessons"], "another --folder"),
         ([*MLP, "--report", "absent/folder/r.html"], "Cannot write"),
     ],

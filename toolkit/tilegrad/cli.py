@@ -58,12 +58,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str] | None) -> None:
     parser = _parser()
     options, others = parser.parse_known_args(arguments)
+    # A server gets the options that we do not know, but no file: it would take that for the notebook.
+    if others and not (options.command in ("lab", "explore") and others[0].startswith("-")):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     if options.command == "lab":
         open_lab(options.folder, others)
     elif options.command == "explore":
         serve_explorer(others)
-    elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
     elif options.command == "list":
         _list()
     else:

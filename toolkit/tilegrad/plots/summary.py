@@ -10,13 +10,13 @@ from tilegrad.formatting import format_bytes, format_joules
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 
 _OPERATORS_SHOWN = 20
-_CARD = "border:1px solid #8886;border-radius:6px;padding:8px 12px;flex:1 1 min-content;line-height:1.45"
+_CARD = "border:1px solid #8886;border-radius:6px;padding:8px 12px;flex-basis:min-content;line-height:1.45"
 
 
 def summary_html(result: Result) -> str:
     """The headline figures, notes and removed nodes. It takes its colours from the page, light or dark."""
     cards = "".join(
-        f'<div style="{_CARD}"><div style="opacity:.75;white-space:nowrap">{label}</div>'
+        f'<div style="{_CARD};flex-grow:{len(context)}"><div style="opacity:.75;white-space:nowrap">{label}</div>'
         f'<div style="font-size:1.5em;white-space:nowrap">{figure}</div>'
         f'<div style="opacity:.75;font-size:.85em">{context}</div></div>'
         for label, figure, context in result.headlines()
