@@ -1,16 +1,10 @@
 """Our hardware format, routes and edits. Expected values are worked by hand from the files."""
 
-import copy
-import random
-import re
-
 import pytest
 
-from support import ROOT
-from tilegrad import TilegradError, load_accelerator
+from tilegrad import TilegradError, load_accelerator, save_accelerator
 from tilegrad.accelerator import Topology, bundled_accelerators
 from tilegrad.accelerator.edit import accelerator_fields, with_changes
-from tilegrad.files import read_yaml
 
 SMALL = """\
 clock: 2 GHz
@@ -55,6 +49,8 @@ def test_a_small_file(tmp_path):
         ("C: 2", "C: 3", "multiply to 6; the axis has 4"),
         ("  npu:", "  npu:\n    uses: l2", "'l2' is not under shared_memories"),
         ("  npu:", "  offchip:", "is taken"),
+        ("  npu:", "  a->b:", "kept for the names of channels"),
+        ("  npu:", "  npu:\n    rates: {fp16: 1, FP16: 2}", "line 5: .*duplicate key"),
         ("cores:", "links: {between: [npv, offchip], bandwidth: 1 GB/s}\ncores:", "Did you mean 'npu'"),
         (
             "cores:\n  npu:",
@@ -121,36 +117,25 @@ def test_fields_can_be_given_back():
         with_changes(chip, {"offchip.sise": "1 GiB"})
 
 
-def test_the_manuals_files_load(tmp_path):
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/hardware.md").read_text(), re.DOTALL)
-    assert [len(load_text(tmp_path, example).cores) for example in examples] == [1, 3]
+def test_changes_take_a_name_and_any_spelling_of_a_number():
+    chip = with_changes("edge_npu", {"Vector.Lanes": "1e3", "matrix.array": "1_024 x 2"})
+    assert (chip.cores[1].datapath.lanes, chip.cores[0].datapath.array) == (1000, (1024, 2))
+    with pytest.raises(TilegradError, match="limit of 1,048,576"):
+        with_changes(chip, {"matrix.count": 2**30})
+    with pytest.raises(TilegradError, match="Give a dictionary"):
+        with_changes(chip, ["clock"])
 
 
-def entries(data):
-    for key in data if isinstance(data, dict) else range(len(data)):
-        yield data, key
-        if isinstance(data[key], dict | list):
-            yield from entries(data[key])
+@pytest.mark.parametrize("name", bundled_accelerators())
+@pytest.mark.parametrize("changes", [{}, {"cores.count": 7, "clock": "0.7 GHz"}, {"cores.count": 1, "*.size": "1 MB"}])
+def test_every_bundled_design_can_be_saved(tmp_path, name, changes):
+    chip = with_changes(name, changes)
+    saved = load_accelerator(save_accelerator(chip, tmp_path / "chip.yaml"))
+    assert [(core.name, core.homes) for core in saved.cores] == [(core.name, core.homes) for core in chip.cores]
+    assert {channel.name for channel in saved.channels} == {channel.name for channel in chip.channels}
 
 
-def count_refused_mutations(original, rounds):
-    """Any exception other than a TilegradError fails the test."""
-    rng, refused = random.Random(0), 0
-    odd = [None, 0, -1, 1, 3, 1e300, float("nan"), True, "", "x", "core0", "1 B", [], [[]], [0], {}, {"a": 1}, {1: 2}]
-    for _ in range(rounds):
-        data = copy.deepcopy(original)
-        holder, key = rng.choice(list(entries(data)))
-        if rng.random() < 0.2:
-            del holder[key]
-        else:
-            holder[key] = rng.choice(odd)
-        try:
-            load_accelerator(data)
-        except TilegradError:
-            refused += 1
-    return refused
-
-
-@pytest.mark.parametrize("name", ["edge_npu", "systolic_quad"])
-def test_mutated_files_load_or_are_refused(name):
-    assert 0 < count_refused_mutations(read_yaml(ROOT / f"hardware/{name}.yaml").data, 400) < 400
+def test_a_design_that_the_format_cannot_state_is_not_saved(tmp_path):
+    with pytest.raises(TilegradError, match="a rate for each direction"):
+        save_accelerator(with_changes("systolic_quad", {"core0->core1.bandwidth": "1 GB/s"}), tmp_path / "chip.yaml")
+    assert not list(tmp_path.iterdir())

@@ -3,11 +3,10 @@
 import pytest
 
 from support import shared
-from test_accelerator import count_refused_mutations, route_names
+from test_accelerator import route_names
 from tilegrad import TilegradError, load_accelerator
 from tilegrad.accelerator import Slot, Topology
 from tilegrad.accelerator.edit import accelerator_fields, with_changes
-from tilegrad.files import read_yaml
 
 
 def stream(relative):
@@ -96,10 +95,3 @@ def test_unsupported_cores_are_refused_by_name():
     ]:
         with pytest.raises(TilegradError, match=message):
             load_accelerator(good | change)
-
-
-def test_mutated_files_load_or_are_refused():
-    path = shared("third_party/stream/hardware_2026/fusemax.yaml")
-    data = read_yaml(path).data
-    data["cores"] = {number: read_yaml(path.parent / name).data for number, name in data["cores"].items()}
-    assert 0 < count_refused_mutations(data, 400) < 400

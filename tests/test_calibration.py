@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import tilegrad as tg
-from tilegrad.accelerator import bundled_accelerators
 from tilegrad.accelerator.figures import with_figures
 from tilegrad.analysis.kernel_times import KernelTimes
 from tilegrad.analysis.timings import read_timings
@@ -75,7 +74,7 @@ def test_the_closed_form_agrees_with_analyze_on_convolutions():
     table = pd.DataFrame([{**sizes, **times, "dtype": "fp32", "stride_h": s, "stride_w": s} for s in (1, 2)])
     figures = TRUTH | {"convolution_speed.fp32": 0.5, "winograd_speed.fp32": 1.3, "bandwidth_share.convolution": 0.8}
     chip = with_figures(tg.load_accelerator("v100"), figures)
-    closed = KernelTimes(chip, [timing.kernel.graph() for timing in read_timings(table)]).seconds(figures)
+    closed = KernelTimes(chip, read_timings(table)).seconds(figures)
     np.testing.assert_allclose(closed, tg.kernel_residuals(chip, table)["predicted_s"], rtol=0.01)
 
 
@@ -97,9 +96,10 @@ def test_column_layouts(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("m,n,k,dtype,latency\n1,1,1,fp32,1", "has no times"),
-        ("m,n,k,dtype,latency_ms\n1,1,1,fp32,0", "line 2: latency_ms is '0'"),
-        ("m,n,k,dtype,latency_ms\n1,1.5,1,fp32,1", "line 2: n is '1.5'"),
+        ("m,n,k,dtype,latency\n1,1,1,fp32,1", "line 2: latency: '1' has no unit"),
+        ("m,n,k,dtype,speed\n1,1,1,fp32,1", "has no times"),
+        ("m,n,k,dtype,latency_ms\n1,1,1,fp32,0", "line 2: latency_ms: '0 ms' must be greater than zero"),
+        ("m,n,k,dtype,latency_ms\n1,1.5,1,fp32,1", "line 2: n: '1.5' should be a whole number"),
         ("m,n,dtype,latency_ms\n1,1,fp32,1", "the size k is missing"),
         ("m,n,k,latency_ms\n1,1,1,1", "data type is missing"),
         ("op,m,n,dtype,latency_ms\nsoftmux,1,1,fp32,1", "softmax"),
@@ -118,10 +118,3 @@ def test_a_saved_fit_predicts_the_same(tmp_path, synthetic):
     fit = tg.calibrate("v100", synthetic)
     again = tg.kernel_residuals(fit.save(tmp_path / "mine.yaml"), synthetic)
     np.testing.assert_allclose(again["predicted_s"], fit.residuals["predicted_s"], rtol=1e-3)
-
-
-@pytest.mark.parametrize("name", bundled_accelerators())
-def test_every_bundled_design_can_be_saved(tmp_path, name):
-    chip, saved = tg.load_accelerator(name), tg.load_accelerator(tg.save_accelerator(name, tmp_path / "chip.yaml"))
-    assert [(core.name, core.homes) for core in saved.cores] == [(core.name, core.homes) for core in chip.cores]
-    assert [channel.name for channel in saved.channels] == [channel.name for channel in chip.channels]

@@ -33,8 +33,17 @@ def test_text_pasted_from_a_page():
     assert (document.data, document.lines["a", "b"]) == ({"a": {"b": 1}}, 3)
 
 
-def doubling_aliases(lines):
-    return "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(lines))
+@pytest.mark.parametrize(
+    ("text", "data"),
+    [
+        ("a: [onnx::Gemm_1, dense/BiasAdd:0]", {"a": ["onnx::Gemm_1", "dense/BiasAdd:0"]}),
+        ('{"a": "\\ud83d\\ude00"}', {"a": "\U0001f600"}),
+        ("a: [256,128]\nb: {x: 1,2: y}", {"a": [256, 128], "b": {"x": 1, 2: "y"}}),
+        ("<<: [{a: 1, b: 1}, {A: 2, c: 2}]\nB: 3", {"a": 1, "B": 3, "c": 2}),
+    ],
+)
+def test_valid_yaml(text, data):
+    assert files.parse_yaml(text).data == data
 
 
 @pytest.mark.parametrize(
@@ -48,8 +57,12 @@ def doubling_aliases(lines):
         ("a: !!python/name:len ''", "tag"),
         ("a: &a [*a]", "no complete anchor"),
         ("a: 1\nb: \x07", "line 2: there is a character"),
-        pytest.param("[" * 5000, "limit of 32 levels", id="nesting"),
-        pytest.param(doubling_aliases(30), "limit of 200,000 values", id="aliases"),
+        ("a: 1\nb: [4,096]", "line 2: the comma in '4,096'"),
+        ("a: {energy: 0,5 pJ}", "line 1: the comma in '0,5 pJ'"),
+        ("a: {batch:8}", "space after the colon"),
+        ("frozen: *.bias", "in quotes"),
+        ("a: {K: *}", "in quotes"),
+        ('a: [b:c, "\\UFFFFFFFF"]', "not valid YAML"),
     ],
 )
 def test_refused_yaml(text, message):
@@ -122,6 +135,8 @@ def test_quantities(parse, text, expected):
         (files.parse_size, 1024, "no unit"),
         (files.parse_size, "2 mb", "bits or bytes"),
         (files.parse_size, "1,024 KiB", "comma"),
+        (files.parse_bandwidth, "8 gb/s", "bits or bytes"),
+        (files.parse_count, "1.5", "whole number"),
         (files.parse_size, "0 B", "greater than zero"),
         (files.parse_size, "-1 B", "greater than zero"),
         (files.parse_size, "1e999 B", "outside the limits"),

@@ -148,7 +148,7 @@ def test_an_edited_mapping_is_honoured():
         ({"groups": [["Gemm", "Gemm0"]]}, "mixes"),
         ({"groups": [["Relu", "Relu"]]}, "matches no chain"),
         ({"nodes": {"Gemm0": {"cores": [0]}, "Relu1": {"cores": [2]}}, "groups": [["Gemm0", "Relu1"]]}, "core"),
-        ({"recompute": ["Relu9.0"]}, "No forward node.*Relu9.0"),
+        ({"recompute": ["Relu9.0"]}, "recompute: .*no backward pass"),
         ({"tuning": {"band_share": -1}}, "band_share"),
         ({"format_version": 99}, "99"),
         ([{"name": "Gemm"}, {"name": "Gemm"}], "has an entry already"),

@@ -90,6 +90,11 @@ def cut_off_cores(chip: Accelerator, stranded: Iterable[str]) -> list[str]:
     return [f"{core.name} ({home})" for core in chip.cores for home in dict.fromkeys(core.homes) if home in homes]
 
 
+def named_ends(channel: Channel) -> list[str]:
+    """The two ends that a link is named after, or the core of a local channel. A bus gives its own name."""
+    return channel.name.partition("#")[0].removesuffix(LOCAL).split("->")
+
+
 def _named_channels(connections: Sequence[Connection], reached: Mapping[str, tuple[str, ...]]) -> list[Channel]:
     channels = []
     uses: Counter[str] = Counter()

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tilegrad.accelerator.assembly import LOCAL, MAX_BUS_MEMBERS, MAX_CHANNELS, MAX_CORES, cut_off_cores
-from tilegrad.accelerator.records import Accelerator, Channel, Core
+from tilegrad.accelerator.assembly import MAX_BUS_MEMBERS, MAX_CHANNELS, MAX_CORES, cut_off_cores, named_ends
+from tilegrad.accelerator.records import Accelerator, Core
 from tilegrad.accelerator.topology import Topology
 from tilegrad.errors import TilegradError, listing
 from tilegrad.ops import Family
@@ -44,11 +44,6 @@ def with_core_count(chip: Accelerator, count: int) -> Accelerator:
     return resized
 
 
-def _ends(channel: Channel) -> list[str]:
-    """The cores that a link or a local channel is named after."""
-    return channel.name.partition("#")[0].removesuffix(LOCAL).split("->")
-
-
 def _without(chip: Accelerator, names: list[str], private: Mapping[str, list[str]]) -> Accelerator:
     gone = {home for name in names for home in private[name]}
     channels = (
@@ -58,7 +53,7 @@ def _without(chip: Accelerator, names: list[str], private: Mapping[str, list[str
             receivers=tuple(memory for memory in channel.receivers if memory not in gone),
         )
         for channel in chip.channels
-        if gone.isdisjoint(channel.senders + channel.receivers) or set(names).isdisjoint(_ends(channel))
+        if gone.isdisjoint(channel.senders + channel.receivers) or set(names).isdisjoint(named_ends(channel))
     )
     return replace(
         chip,
@@ -82,7 +77,7 @@ def _with_copies(
 
     channels, original_names = [], {channel.name for channel in original.channels}
     for channel in chip.channels:
-        ends = _ends(channel)
+        ends = named_ends(channel)
         joining = renamed(memory for memory in channel.senders + channel.receivers if memory in homes)
         if joining and channel.senders == channel.receivers and private.keys().isdisjoint(ends):
             members = tuple(dict.fromkeys(channel.senders + joining))

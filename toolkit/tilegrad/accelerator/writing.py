@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
-from tilegrad.accelerator.assembly import LOCAL, READS, WRITES
+from tilegrad.accelerator.assembly import LOCAL, READS, WRITES, named_ends
 from tilegrad.accelerator.figures import BLOCK_FIGURES
 from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.native_schema import OPERANDS, ChipSpec
@@ -33,8 +34,8 @@ def save_accelerator(accelerator: AcceleratorSource, path: str | os.PathLike[str
         faithful = False
     if not faithful:
         raise TilegradError(
-            f"{chip.name} has ports, shared memories or links that tilegrad's own format cannot state, as designs from "
-            "Stream and ZigZag may. Describe it in that format, and save that."
+            f"{chip.name} has parts that tilegrad's own format cannot state, such as a link with "
+            "a rate for each direction, or Stream's and ZigZag's ports. Describe it in that format, and save that."
         )
     return write_yaml(data, path)
 
@@ -42,7 +43,9 @@ def save_accelerator(accelerator: AcceleratorSource, path: str | os.PathLike[str
 def _essence(chip: Accelerator) -> tuple[Any, ...]:
     """All that decides a cost, in an order that does not depend on the file's."""
     memories = tuple(sorted(chip.memories, key=lambda memory: memory.name))
-    channels = sorted((astuple(channel)[1:] for channel in chip.channels), key=lambda each: each[:2])
+    channels = sorted(
+        (sorted(each.senders), sorted(each.receivers), each.bytes_per_cycle, each.j_per_byte) for each in chip.channels
+    )
     cores = tuple(replace(core, datapath=replace(core.datapath, operand_precision=None)) for core in chip.cores)
     return *astuple(
         replace(chip, name="", description="", notes=(), memories=memories, channels=(), cores=cores)
@@ -142,13 +145,16 @@ def _core(core: Core, clock_hz: float) -> dict[str, Any]:
 def _connections(chip: Accelerator, shared: set[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     owners = {home: core.name for core in chip.cores for home in core.homes if home not in shared}
     links, buses = [], []
-    channels = iter(channel for channel in chip.channels if not channel.name.endswith(LOCAL))
-    for channel in channels:
-        ends = dict.fromkeys(owners.get(memory, memory) for memory in channel.senders + channel.receivers)
+    ways_back: Counter[tuple[str, ...]] = Counter()  # of the links so far
+    for channel in chip.channels:
         rate, energy = _amount(channel.bytes_per_cycle, "B/cycle"), _amount(channel.j_per_byte, "pJ/B", 1e12)
-        if channel.senders == channel.receivers and "->" not in channel.name:
-            buses.append(_stated(between=list(ends), bandwidth=rate, energy=energy))
-        else:
-            links.append(_stated(between=channel.name.partition("#")[0].split("->"), bandwidth=rate, energy=energy))
-            next(channels, None)  # the way back
+        ends = tuple(named_ends(channel))
+        if ways_back[ends]:
+            ways_back[ends] -= 1
+        elif len(ends) == 2:
+            links.append(_stated(between=list(ends), bandwidth=rate, energy=energy))
+            ways_back[ends[::-1]] += 1
+        elif not channel.name.endswith(LOCAL):
+            members = dict.fromkeys(owners.get(memory, memory) for memory in channel.senders)
+            buses.append(_stated(between=list(members), bandwidth=rate, energy=energy))
     return links, buses

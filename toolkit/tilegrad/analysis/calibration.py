@@ -14,12 +14,13 @@ import pandas as pd
 
 from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.accelerator.figures import figures_of, with_figures
+from tilegrad.accelerator.resize import main_cores
 from tilegrad.accelerator.writing import save_accelerator
-from tilegrad.analysis.kernel_times import KernelTimes, analyze_kernel, main_core
-from tilegrad.analysis.timings import Timing, TimingSource, read_timings
+from tilegrad.analysis.kernel_times import KernelTimes, analyze_kernel
+from tilegrad.analysis.timings import Timing, TimingSource, for_each_kernel, read_timings
 from tilegrad.cost.loops import Floats
 from tilegrad.errors import TilegradError, listing, nearest
-from tilegrad.files import parse_duration
+from tilegrad.files import Spellings, parse_duration
 
 
 class _Range(NamedTuple):
@@ -47,14 +48,16 @@ _DAMPINGS = (1e-3, 1e-1, 1e1, 1e3)
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
+    """What `calibrate` returns."""
+
     accelerator: Accelerator
     parameters: Mapping[str, float]  # those that were fitted
-    timings: Sequence[Timing] = field(repr=False)
+    _timings: Sequence[Timing] = field(repr=False)
 
     @cached_property
     def residuals(self) -> pd.DataFrame:
         """A row for each timing, with what `analyze` predicts on the fitted accelerator. Worked out on first use."""
-        return _residuals(self.accelerator, self.timings)
+        return _residuals(self.accelerator, self._timings)
 
     @property
     def mean_error(self) -> float:
@@ -88,16 +91,16 @@ def calibrate(
     (<Accelerator v100: 1 core at 1.53 GHz>, True)
     """
     chip = load_accelerator(accelerator)
-    least_s = 0.0 if shortest is None else parse_duration(shortest)
+    try:
+        least_s = 0.0 if shortest is None else parse_duration(shortest)
+    except TilegradError as error:
+        raise TilegradError(f"shortest: {error}") from None
     rows = [timing for timing in read_timings(timings, device) if timing.measured_s >= least_s]
     if not rows:
         raise TilegradError(f"Every timing is under shortest={shortest!r}. Lower it.")
-    model = KernelTimes(chip, [timing.kernel.graph() for timing in rows])
-    stated = figures_of(chip, main_core(chip))
-    kept = [keep] if isinstance(keep, str) else list(keep)
-    for name in kept:
-        if name not in (known := dict.fromkeys([*model.names, *stated])):
-            raise TilegradError(f"keep names '{name}', which is no figure of {chip.name}. {nearest(str(name), known)}")
+    model = KernelTimes(chip, rows)
+    stated = figures_of(chip, main_cores(chip)[0].datapath)
+    kept = _kept(keep, [*model.names, *stated], chip.name)
     free = [name for name in model.names if name not in kept]
     if len(rows) < len(free):
         raise TilegradError(
@@ -127,13 +130,23 @@ def kernel_residuals(accelerator: AcceleratorSource, timings: TimingSource, devi
     return _residuals(load_accelerator(accelerator), read_timings(timings, device))
 
 
+def _kept(keep: Iterable[str], figures: Sequence[str], chip_name: str) -> list[str]:
+    written = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    kept = list(map(Spellings(figures).meant_by, written))
+    for name in kept:
+        if name not in figures:
+            raise TilegradError(
+                f"keep names '{name}', which is no figure of {chip_name}. {nearest(name, set(figures))}"
+            )
+    return kept
+
+
 def _residuals(chip: Accelerator, timings: Sequence[Timing]) -> pd.DataFrame:
-    kernels = dict.fromkeys(timing.kernel for timing in timings)
-    seconds = {kernel: analyze_kernel(kernel.graph(), chip).summary["latency_s"] for kernel in kernels}
     table = pd.DataFrame(
-        [(t.row, t.op, t.kernel.data_type, str(t.kernel.inputs), t.measured_s, seconds[t.kernel]) for t in timings],
-        columns=["row", "op", "dtype", "shapes", "measured_s", "predicted_s"],
+        [(each.row, each.op, each.kernel.data_type, str(each.kernel.inputs), each.measured_s) for each in timings],
+        columns=["row", "op", "dtype", "shapes", "measured_s"],
     )
+    table["predicted_s"] = for_each_kernel(timings, lambda kernel: analyze_kernel(kernel, chip).summary["latency_s"])
     return table.assign(error=table["predicted_s"] / table["measured_s"] - 1)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 from tilegrad.accelerator import Accelerator, Datapath
 from tilegrad.accelerator.figures import with_figures
 from tilegrad.accelerator.records import KERNEL_KINDS
+from tilegrad.accelerator.resize import main_cores
 from tilegrad.analysis.pipeline import analyze
 from tilegrad.analysis.result import Result
+from tilegrad.analysis.timings import Kernel, Timing, for_each_kernel
 from tilegrad.cost import Work, compute_cycles
 from tilegrad.cost.data_types import running_type
 from tilegrad.cost.loops import Floats, product_of
@@ -25,23 +27,19 @@ from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.members import member_of
 
 
-def analyze_kernel(graph: Graph, chip: Accelerator) -> Result:
+def analyze_kernel(kernel: Kernel, chip: Accelerator) -> Result:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TilegradWarning)  # it was measured, so it did fit
-        return analyze(graph, chip, fusion="off")
-
-
-def main_core(chip: Accelerator) -> Datapath:
-    """Of the cores that take products, the first with the most MACs."""
-    return max(chip.cores, key=lambda core: (Family.PRODUCT in core.families, core.datapath.macs_per_cycle)).datapath
+        return analyze(kernel.graph(), chip, fusion="off")
 
 
 class KernelTimes:
     """A launch, then the longer of arithmetic and off-chip traffic. A GPU's schedule is that; for other designs, one
     schedule of each kernel at peak rates gives the two times and the rest."""
 
-    def __init__(self, chip: Accelerator, graphs: Sequence[Graph]) -> None:
-        self._clock_hz, datapath = chip.clock_hz, main_core(chip)
+    def __init__(self, chip: Accelerator, timings: Sequence[Timing]) -> None:
+        graphs = for_each_kernel(timings, Kernel.graph)
+        self._clock_hz, datapath = chip.clock_hz, main_cores(chip)[0].datapath
         works = [_main_work(graph) for graph in graphs]
         products = [at for at, work in enumerate(works) if work.family is Family.PRODUCT]
         types = {at: running_type(datapath, works[at].data_type) or works[at].data_type for at in products}
@@ -58,7 +56,7 @@ class KernelTimes:
             self._add_thread_blocks(datapath, works)
         else:
             ideal = with_figures(chip, dict.fromkeys(self.names, 1.0) | {"launch_s": 0.0})
-            parts = [_parts(analyze_kernel(graph, ideal), ideal) for graph in graphs]
+            parts = for_each_kernel(timings, lambda kernel: _parts(analyze_kernel(kernel, ideal), ideal))
             self._compute, self._traffic, self._rest, self._launches = np.array(parts).T
 
     def _add_thread_blocks(self, datapath: Datapath, works: Sequence[Work]) -> None:

@@ -15,6 +15,7 @@ from tilegrad.errors import TilegradError
 from tilegrad.files import (
     Count,
     Document,
+    KeyProblem,
     Listed,
     NonNegative,
     Positive,
@@ -30,6 +31,7 @@ from tilegrad.files import (
     validate,
     write_yaml,
 )
+from tilegrad.files.quantities import NUMBER
 from tilegrad.graph import Graph, Phase
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning
 from tilegrad.tiler.pins import DEFAULT, Counts, axis_names
@@ -38,25 +40,27 @@ from tilegrad.training import unroll_micro_batches, with_recomputation
 MappingSource: TypeAlias = Mapping[str, Any] | list[Any] | str | os.PathLike[str]
 
 
-def _count(value: Any) -> int | None:
-    return None if fold(value) in ("*", "all") else parse_count(value)
-
-
 def _counts(value: Any) -> Counts:
     """`{K: 4}`, or Stream's `["K, 4"]`."""
     if isinstance(value, Mapping):
-        pairs = list(value.items())
+        entries = {loop: (loop, count) for loop, count in value.items()}
     else:
-        pairs = [str(entry).partition(",")[::2] for entry in (value if isinstance(value, list | tuple) else [value])]
-    counts = tuple((str(loop).strip().upper(), _count(count)) for loop, count in pairs)
-    if len(dict(counts)) < len(counts):
-        raise TilegradError("names a loop twice. Keep one.")
-    return counts
+        listed = value if isinstance(value, list | tuple) else [value]
+        entries = {position: str(entry).partition(",")[::2] for position, entry in enumerate(listed)}
+    counts: dict[str, int | None] = {}
+    for key, (written, count) in entries.items():
+        if (loop := str(written).strip().upper()) in counts:
+            raise KeyProblem(key, "names a loop twice. Keep one.")
+        try:
+            counts[loop] = None if fold(count) in ("*", "all") else parse_count(count)
+        except TilegradError as error:
+            raise KeyProblem(key, str(error)) from None
+    return tuple(counts.items())
 
 
 def _core(value: Any) -> str | int:
     """A core's name or number."""
-    if isinstance(value, str) and not value.strip().isdecimal():
+    if isinstance(value, str) and not NUMBER.fullmatch(value.strip().replace(",", "")):
         return value.strip()
     return parse_count(value, least=0)
 
@@ -146,7 +150,7 @@ def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: Map
     mapping = read_mapping(source)
     document, content = mapping.document, mapping.content
     with document.blaming("recompute"):
-        recompute = tuple(map(Spellings(step.tensors).meant_by, content.recompute))
+        recompute = _tensors_named(content.recompute, step)
         if missing := set(recompute).difference(_recomputed_tensors(step)):
             step = with_recomputation(step, missing)
     nodes = unroll_micro_batches(step).nodes
@@ -159,6 +163,16 @@ def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: Map
         strategy = replace(strategy, tuning=Tuning(**content.tuning.model_dump()), tuning_is_given=True)
     pins, is_streams = _pins(mapping, names, chip), isinstance(document.data, list)
     return step, replace(strategy, pins=pins, groups=tuple(groups), recompute=recompute, lenient=is_streams)
+
+
+def _tensors_named(written: list[str], step: Graph) -> tuple[str, ...]:
+    """A forward node's name stands for its results."""
+    forward = [node for node in step.nodes if node.phase is Phase.FORWARD]
+    results: dict[str, list[str]] = {}
+    for node in forward:
+        results.setdefault(node.source, []).extend(node.outputs)
+    results |= {name: [name] for node in forward for name in node.outputs}
+    return tuple(tensor for name in map(Spellings(results).meant_by, written) for tensor in results.get(name, [name]))
 
 
 def _pins(mapping: CheckedMapping, names: Spellings, chip: Accelerator) -> dict[str, Pin]:

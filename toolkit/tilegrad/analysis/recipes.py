@@ -16,6 +16,7 @@ from tilegrad.files import (
     Count,
     Document,
     Integer,
+    Keyed,
     Listed,
     NonNegative,
     Positive,
@@ -32,6 +33,7 @@ from tilegrad.files import (
 )
 from tilegrad.graph import Graph
 from tilegrad.models import MODELS, build_model
+from tilegrad.ops.limits import require_sane_shape
 from tilegrad.parser import load_onnx
 from tilegrad.parser.dimensions import UnboundDimensionsError
 from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training
@@ -71,7 +73,7 @@ class _Recipe(Versioned):
     description: Text | None = None
     model: Text
     config: dict[Any, Any] | None = None
-    dims: dict[Text, Count] = Field(default_factory=dict)
+    dims: Keyed[Text, Count] = Field(default_factory=dict)
     seed: Annotated[Whole, Field(le=2**32 - 1)] = 0
     eager: bool = False
     lora: Annotated[_LoraSpec, _short_for("rank")] | None = None
@@ -122,6 +124,8 @@ def _graph(document: Document, recipe: _Recipe, dims: Mapping[str, int] | None, 
     if recipe.lora:
         with document.blaming("lora"):
             graph = add_lora(graph, **recipe.lora.model_dump(exclude_none=True), seed=recipe.seed)
+            for tensor in graph.tensors.values():
+                require_sane_shape(tensor.name, tensor.shape)
     if recipe.loss == "none":
         return cleanup.simplify(graph) if simplify else graph
     options = recipe.model_dump(include=set(_TRAINING_KEYS) - {"optimizer"}, exclude_none=True)
@@ -133,7 +137,8 @@ def _graph(document: Document, recipe: _Recipe, dims: Mapping[str, int] | None, 
             graph, None if recipe.loss == "model" else recipe.loss, optimizer, **options, simplify=simplify
         )
     except TilegradError as error:
-        raise document.error(tuple(key for key in options if str(error).startswith(key)), str(error)) from None
+        blamed = tuple(key for key in options if str(error).startswith(key))
+        raise document.error(blamed, str(error).removeprefix(f"{''.join(blamed)}: ")) from None
 
 
 def _nulls_as_none(document: Document) -> Document:
@@ -168,14 +173,11 @@ def _forward(document: Document, recipe: _Recipe, dims: Mapping[str, int]) -> Gr
     if family not in MODELS:
         return _exported_model(document, recipe, dims, name)
     config = validate(document.part(recipe.config or {}, "config"), MODELS[family])
-    defaults, own = config.default_dims(), dict[str, int]()
-    for written, size in recipe.dims.items():
-        if (symbol := Spellings(defaults).meant_by(written)) not in defaults:
+    defaults = config.default_dims()
+    for written in recipe.dims:
+        if Spellings(defaults).meant_by(written) not in defaults:
             raise document.error(("dims", written), f"unknown key. {nearest(written, defaults)}")
-        if symbol in own:
-            raise document.error(("dims", written), "duplicate key, in another spelling. Keep one.")
-        own[symbol] = size
-    sizes = with_overrides(defaults | own, dims)
+    sizes = with_overrides(with_overrides(defaults, recipe.dims), dims)
     build = partial(build_model, family, config, sizes, seed=recipe.seed, name=name, eager=recipe.eager)
     if dims:  # the fault may be the caller's, not the file's
         return build()

@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import onnx
 import pandas as pd
 from onnx import helper
 
 from tilegrad.analysis.workloads import load_workload
-from tilegrad.errors import TilegradError, listing, nearest
-from tilegrad.files import fold, read_table
+from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
+from tilegrad.files import (
+    Spellings,
+    check_table_size,
+    column_name,
+    fold,
+    parse_count,
+    parse_duration,
+    read_table,
+    squeeze,
+)
+from tilegrad.files.quantities import NUMBER
 from tilegrad.graph import Graph, Shape
 from tilegrad.training.precision import with_precision
 
 TimingSource: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
+Outcome = TypeVar("Outcome")
 
-_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_UNITS = ("s", "ms", "us", "ns", "")  # with none in a column's name, each cell has its own
 _PRODUCTS = ("matmul", "gemm", "bmm", "linear")
 _ROW_WISE = {
     "add": "Add", "mul": "Mul", "relu": "Relu", "gelu": "Gelu", "softmax": "Softmax", "layernorm": "LayerNormalization"
 }  # fmt: skip
 _PASSES = ("forward", "input_grad", "weight_grad")
 _CONVOLUTION = ("batch", "in_ch", "out_ch", "in_h", "in_w", "kernel_h", "kernel_w")
+_TYPE_COLUMNS = ("dtype", "precision", "bits")
+_OTHER_COLUMNS = (
+    "device",
+    "op",
+    "m",
+    "n",
+    "k",
+    "a_transposed",
+    "b_transposed",
+    "pad_h",
+    "pad_w",
+    "stride_h",
+    "stride_w",
+)
 _TYPES = {
     **{name: name for name in ("fp32", "tf32", "fp16", "bf16", "int8")},
     "float32": "fp32",
@@ -65,9 +90,22 @@ class Kernel:
 @dataclass(frozen=True)
 class Timing:
     row: object  # a file's line, or a DataFrame's label
+    place: str  # the same, for an error
     op: str
     kernel: Kernel
     measured_s: float
+
+
+def for_each_kernel(timings: Sequence[Timing], work: Callable[[Kernel], Outcome]) -> list[Outcome]:
+    """An outcome for each timing, worked out once for each distinct kernel. An error names the row."""
+    outcomes: dict[Kernel, Outcome] = {}
+    for timing in timings:
+        if timing.kernel not in outcomes:
+            try:
+                outcomes[timing.kernel] = work(timing.kernel)
+            except TilegradError as error:
+                raise TilegradError(f"{timing.place}: {error}") from None
+    return [outcomes[timing.kernel] for timing in timings]
 
 
 def read_timings(source: TimingSource, device: str | None = None) -> list[Timing]:
@@ -78,27 +116,56 @@ def read_timings(source: TimingSource, device: str | None = None) -> list[Timing
     [(((8, 2), (2, 4)), 0.002)]
     """
     if isinstance(source, pd.DataFrame):
-        table, name, place = source.rename(columns=fold), "The table", "row"
-        table = table.astype(object).where(table.notna(), "").astype(str)
+        name, unit = "The table", "row"
+        table = _as_text(source, name)
     elif isinstance(source, str | os.PathLike):
-        table, name, place = read_table(source), os.fspath(source), "line"
+        table, name, unit = read_table(source), os.fsdecode(source), "line"
     else:
         raise TilegradError(f"Timings are the path of a CSV file or a DataFrame, not a {type(source).__name__}.")
-    columns = list(map(str, table.columns))
-    if repeated := [column for at, column in enumerate(columns) if column in columns[:at]]:
-        raise TilegradError(f"{name} has the column {listing(repeated)} twice. Rename or remove one.")
-    if not any(f"{stem}_{unit}" in columns for stem in ("latency", "time", *_PASSES) for unit in _SECONDS):
-        raise TilegradError(f"{name} has no times. Add latency_ms or latency_us; its columns are {listing(columns)}.")
-    table = _of_device(table, device, name)
-    timings = []
+    table = _of_device(_with_known_columns(table, name), device, name)
+    columns, timings = list(table.columns), []
     for label, cells in zip(table.index, table.to_numpy().tolist(), strict=True):
+        place = f"{name}, {unit} {label}"
         try:
-            timings += [Timing(label, *found) for found in _kernels(dict(zip(columns, cells, strict=True)))]
+            timings += [Timing(label, place, *found) for found in _kernels(dict(zip(columns, cells, strict=True)))]
         except TilegradError as error:
-            raise TilegradError(f"{name}, {place} {label}: {error}") from None
+            raise TilegradError(f"{place}: {error}") from None
     if not timings:
         raise TilegradError(f"{name} has no rows. Add one for each kernel that was timed.")
     return timings
+
+
+def _as_text(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """A DataFrame as `read_table` gives a file."""
+    check_table_size(name, *table.shape)
+    table = table.dropna(how="all")
+    cells = table.astype(object).where(table.notna(), "").map(lambda cell: str(cell).strip())
+    return cells.set_axis([column_name(column) for column in table.columns], axis="columns")
+
+
+def _time_columns(stems: Sequence[str]) -> dict[str, str]:
+    """The names that a time's column may have, and the unit of each."""
+    return {f"{stem}_{unit}".rstrip("_"): unit for stem in stems for unit in _UNITS}
+
+
+def _with_known_columns(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    times = _time_columns(("latency", "time", *_PASSES))
+    known = (*times, *_CONVOLUTION, *_TYPE_COLUMNS, *_OTHER_COLUMNS)
+    columns = list(map(Spellings(known).meant_by, table.columns))
+    if repeated := [column for at, column in enumerate(columns) if column in columns[:at]]:
+        raise TilegradError(f"{name} has the column {listing(repeated)} twice. Rename or remove one.")
+    if times.keys().isdisjoint(columns):
+        raise TilegradError(f"{name} has no times. Add latency_ms or latency_us; its columns are {listing(columns)}.")
+    table = table.set_axis(columns, axis="columns")
+    others = [column for column in columns if column not in known and not column.startswith("unnamed")]
+    # Whole numbers may be sizes that change the kernel, such as its groups, or a known column misspelled.
+    if unread := [column for column in others if all(map(_is_whole, table[column])) and any(table[column])]:
+        warnings.warn(f"{name}: these columns are not read: {listing(unread)}.", TilegradWarning, stacklevel=4)
+    return table[[column for column in columns if column in known]]
+
+
+def _is_whole(cell: str) -> bool:
+    return not cell or cell.removesuffix(".0").isdecimal()
 
 
 def _of_device(table: pd.DataFrame, device: str | None, name: str) -> pd.DataFrame:
@@ -106,22 +173,24 @@ def _of_device(table: pd.DataFrame, device: str | None, name: str) -> pd.DataFra
         if device is not None:
             raise TilegradError(f"{name} has no column 'device' in which to find '{device}'. Leave device= out.")
         return table
-    folded = table["device"].map(fold)
+    squeezed = table["device"].map(squeeze)
     devices = sorted(set(table["device"]))
     if device is None:
-        if folded.nunique() > 1:
-            raise TilegradError(f"{name} has timings of {listing(devices)}. Choose one with device=.")
+        if squeezed.nunique() > 1:
+            raise TilegradError(f"{name} has timings of {listing(map(repr, devices))}. Choose one with device=.")
         return table
-    if fold(device) not in set(folded):
+    if squeeze(device) not in set(squeezed):
         raise TilegradError(f"{name} has no timings of '{device}'. {nearest(str(device), devices)}")
-    return table[folded == fold(device)]
+    if (squeezed == "").any():  # as under a merged cell
+        warnings.warn(f"{name}: rows with no device are left out.", TilegradWarning, stacklevel=4)
+    return table[squeezed == squeeze(device)]
 
 
 def _kernels(row: Mapping[str, str]) -> list[tuple[str, Kernel, float]]:
     data_type = _data_type(row)
     if row.get("in_ch"):
         return _convolutions(row, data_type)
-    op = fold(row.get("op", "matmul")).replace("_", "")
+    op = squeeze(row.get("op", "matmul"))
     if op not in (*_PRODUCTS, *_ROW_WISE):
         raise TilegradError(f"'{row['op']}' is not a known op. {nearest(op, [*_PRODUCTS, *_ROW_WISE])}")
     measured_s = _seconds(row, ("latency", "time"))
@@ -165,20 +234,13 @@ def _convolutions(row: Mapping[str, str], data_type: str) -> list[tuple[str, Ker
 
 
 def _data_type(row: Mapping[str, str]) -> str:
-    written = next((row[column] for column in ("dtype", "precision", "bits") if row.get(column)), None)
+    written = next((row[column] for column in _TYPE_COLUMNS if row.get(column)), None)
     if written is None:
         raise TilegradError("the data type is missing. Give dtype, such as fp16, or bits.")
-    name = written.strip().lower().removeprefix("torch.").removesuffix(".0")
+    name = squeeze(written).removeprefix("torch.").removesuffix(".0")
     if name not in _TYPES:
         raise TilegradError(f"'{written}' is not a data type. Use fp32, tf32, fp16, bf16 or int8.")
     return _TYPES[name]
-
-
-def _number(written: str) -> float:
-    try:
-        return float(written)
-    except ValueError:
-        return math.nan
 
 
 def _whole(row: Mapping[str, str], column: str, default: int | None = None) -> int:
@@ -186,25 +248,26 @@ def _whole(row: Mapping[str, str], column: str, default: int | None = None) -> i
         if default is None:
             raise TilegradError(f"the size {column} is missing. Add it.")
         return default
-    number, least = _number(row[column]), 0 if default == 0 else 1
-    if not (number.is_integer() and least <= number <= 2**40):
-        raise TilegradError(f"{column} is '{row[column]}'. Give a whole number from {least} to 2^40.")
-    return int(number)
+    try:
+        return parse_count(row[column], least=0 if default == 0 else 1)
+    except TilegradError as error:
+        raise TilegradError(f"{column}: {error}") from None
 
 
 def _flag(row: Mapping[str, str], column: str) -> int:
-    written = row.get(column, "").strip().lower().removesuffix(".0")
+    written = fold(row.get(column, "")).removesuffix(".0")
     if written not in _FLAGS:
         raise TilegradError(f"{column} is '{row[column]}'. Write T or N.")
     return _FLAGS[written]
 
 
 def _seconds(row: Mapping[str, str], stems: Sequence[str]) -> float | None:
-    given = {f"{stem}_{unit}": scale for stem in stems for unit, scale in _SECONDS.items() if row.get(f"{stem}_{unit}")}
+    given = {column: unit for column, unit in _time_columns(stems).items() if row.get(column)}
     if len(given) > 1:
         raise TilegradError(f"{listing(given)} each give the time. Keep one.")
-    for column, scale in given.items():
-        if not 0 < _number(row[column]) < math.inf:
-            raise TilegradError(f"{column} is '{row[column]}'. Give a number above zero, or remove the row.")
-        return _number(row[column]) * scale
+    for column, unit in given.items():
+        try:
+            return parse_duration(f"{row[column]} {unit}".strip() if NUMBER.fullmatch(row[column]) else row[column])
+        except TilegradError as error:
+            raise TilegradError(f"{column}: {error}") from None
     return None

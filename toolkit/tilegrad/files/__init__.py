@@ -19,6 +19,7 @@ from tilegrad.files.schema import (
     Count,
     Integer,
     Keyed,
+    KeyProblem,
     Listed,
     NonNegative,
     Positive,
@@ -30,7 +31,7 @@ from tilegrad.files.schema import (
     choice,
     validate,
 )
-from tilegrad.files.table import read_table
+from tilegrad.files.table import check_table_size, column_name, read_table
 from tilegrad.files.writing import write_atomically, write_yaml
 from tilegrad.files.yaml_reader import parse_yaml, read_yaml
 
@@ -39,6 +40,7 @@ __all__ = [
     "Count",
     "Document",
     "Integer",
+    "KeyProblem",
     "Keyed",
     "Listed",
     "NonNegative",
@@ -49,8 +51,10 @@ __all__ = [
     "Versioned",
     "Where",
     "Whole",
+    "check_table_size",
     "checked",
     "choice",
+    "column_name",
     "fold",
     "locate",
     "locate_or_bundled",

@@ -20,7 +20,9 @@ Key = TypeVar("Key")
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class _KeyProblem(ValueError):
+class KeyProblem(ValueError):
+    """For a validator of a mapping or a list to raise, so that the error has the line of one entry."""
+
     def __init__(self, key: object, message: str) -> None:
         super().__init__(message)
         self.key = str(key)
@@ -63,7 +65,7 @@ def _distinct_keys(data: Any) -> Any:
     seen: dict[str, Any] = {}
     for key in data if isinstance(data, Mapping) else ():
         if (first := seen.setdefault(squeeze(key), key)) != key:
-            raise _KeyProblem(key, f"duplicate key, first given as '{first}'. Keep one.")
+            raise KeyProblem(key, f"duplicate key, first given as '{first}'. Keep one.")
     return data
 
 
@@ -99,9 +101,9 @@ class Schema(BaseModel):
         for written, value in data.items():
             key = fold(written)
             if key not in cls.model_fields:
-                raise _KeyProblem(written, f"unknown key. {nearest(key[:60], cls.model_fields)}")
+                raise KeyProblem(written, f"unknown key. {nearest(key[:60], cls.model_fields)}")
             if key in tidy:
-                raise _KeyProblem(written, "duplicate key, in another spelling. Keep one.")
+                raise KeyProblem(written, "duplicate key, in another spelling. Keep one.")
             tidy[key] = value
         return {key: value for key, value in tidy.items() if value is not None}
 
@@ -134,7 +136,7 @@ def validate(document: Document, schema: type[Model]) -> Model:
         problem = failure.errors(include_url=False)[0]
     where = tuple(step for step in problem["loc"] if step != "[key]")
     cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, _KeyProblem):
+    if isinstance(cause, KeyProblem):
         raise document.error((*where, cause.key), str(cause))
     raise document.error(where, str(cause) if isinstance(cause, Exception) else _worded(problem))
 

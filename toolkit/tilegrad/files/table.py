@@ -16,17 +16,40 @@ from tilegrad.files.text import read_text
 
 Rows: TypeAlias = dict[int, list[str]]  # cells by line number
 
+MAX_TABLE_ROWS = 100_000
+MAX_TABLE_COLUMNS = 1_000
+MAX_TABLE_CELLS = 2_000_000
+
 _DELIMITERS = "\t;,"  # on a tie the comma loses, as it may be a decimal mark
 _OTHER_MARK = {",": ".", ".": ","}
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?\d{1,3}(?:[_' \u2019\xa0\u202f\u2009]\d{3})+(?:[.,]\d*)?")  # 1_000, 1 000 or 1'000
 _WITH_DECIMAL_MARK = {
     mark: re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?")
     for mark, other in _OTHER_MARK.items()
 }
 
 
+def column_name(header: object) -> str:
+    """
+    >>> column_name("Latency (\u00b5s)")
+    'latency_us'
+    """
+    return re.sub(r"[_/()\[\]]+", "_", fold(header)).strip("_").replace("\u03bc", "u")
+
+
+def check_table_size(name: object, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+    for count, limit, kind in (
+        (rows, MAX_TABLE_ROWS, "rows"),
+        (columns, MAX_TABLE_COLUMNS, "columns"),
+        (max(cells, rows * columns), MAX_TABLE_CELLS, "cells"),
+    ):
+        if count > limit:
+            raise TilegradError(f"{name} has {count:,} {kind}, over the limit of {limit:,}. Use a part of it.")
+
+
 def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """Text cells under folded column names, indexed by line number. Numbers come back with a decimal point.
+    """Text cells under plain column names, indexed by line number. Numbers come back with a decimal point.
 
     Cells are parted by commas, semicolons or tabs. Blank rows, `#` comments and titles above the header are skipped.
 
@@ -37,13 +60,15 @@ def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     ...     read_table(path).to_dict("index")
     {3: {'m': '64', 'time_ms': '0.5'}}
     """
-    text = read_text(path)
+    text = read_text(path).rstrip(f"{_DELIMITERS} \n")  # a spreadsheet may write all its empty rows
+    check_table_size(path, rows=text.count("\n"), cells=max(map(text.count, _DELIMITERS)))
     splits = {delimiter: _split(text, delimiter, path) for delimiter in _DELIMITERS}
     delimiter = max(splits, key=lambda delimiter: _rows_that_fit(splits[delimiter]))
     header_line = _header_line(splits[delimiter])
     if header_line is None:
         raise TilegradError(f"{path} has no header. Put a line of column names above the figures.")
-    names = [fold(cell) for cell in splits[delimiter][header_line]]
+    check_table_size(path, sum(line > header_line for line in splits[delimiter]), len(splits[delimiter][header_line]))
+    names = [column_name(cell) for cell in splits[delimiter][header_line]]
     for position, name in enumerate(names):
         if name and name in names[:position]:
             raise TilegradError(f"{path}, line {header_line}: the column '{name}' appears twice. Rename or remove one.")
@@ -68,7 +93,7 @@ def _split(text: str, delimiter: str, path: object) -> Rows:
     rows, line = {}, 1
     try:
         for written in reader:
-            cells = [cell.strip() for cell in written]
+            cells = [_ungrouped(cell.strip()) for cell in written]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -77,6 +102,10 @@ def _split(text: str, delimiter: str, path: object) -> Rows:
     except csv.Error as error:
         raise TilegradError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
     return rows
+
+
+def _ungrouped(cell: str) -> str:
+    return re.sub(r"[^-+\d.,]", "", cell) if _GROUPED.fullmatch(cell) else cell
 
 
 def _header_line(rows: Rows) -> int | None:

@@ -12,7 +12,6 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from tilegrad.errors import TilegradError
 from tilegrad.files import Count, NonNegative, Schema, choice
 from tilegrad.graph import Graph, Origin, Role, Shape, Tensor, Value, prune
 from tilegrad.models.values import Random
@@ -21,13 +20,13 @@ from tilegrad.ops.convolution import conv
 from tilegrad.ops.dropout import dropout
 from tilegrad.ops.gather import gather
 from tilegrad.ops.gelu import gelu
+from tilegrad.ops.limits import require_sane_shape
 from tilegrad.ops.normalization import batch_norm, layer_norm, rms_norm
 from tilegrad.ops.products import linear, matmul
 from tilegrad.ops.scratch import with_scratch_roles
 
 OUTPUT = "logits"
 MAX_LAYERS = 1024
-MAX_ELEMENTS = 2**56
 DEVIATION = 0.02  # of the initial weights of GPT-2, BERT, ViT and Llama
 
 Activation: TypeAlias = Annotated[str, choice(["gelu", "gelu_new", "relu"])]
@@ -60,12 +59,8 @@ class Network:
 
     def graph(self, logits: Tensor, origin: Origin) -> Graph:
         builder = self.builder
-        largest = max(builder.tensors.values(), key=lambda tensor: tensor.size)
-        if largest.size > MAX_ELEMENTS:
-            raise TilegradError(
-                f"'{largest.name}' of {self.name} would be {list(largest.shape)}, over the limit of 2^56 elements. "
-                "Make dims or the config smaller."
-            )
+        for tensor in builder.tensors.values():
+            require_sane_shape(tensor.name, tensor.shape)
         builder.tensors[OUTPUT] = replace(logits, name=OUTPUT)
         builder.nodes[-1] = replace(builder.nodes[-1], outputs=(OUTPUT,))
         graph = builder.finish(
