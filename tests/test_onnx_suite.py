@@ -1,10 +1,13 @@
 """ONNX's own node suite, through `load_workload` and `run`, and the page that reports it."""
 
+import re
+
 import onnx
 import pytest
 
 from onnx_suite import outcomes
 from operator_page import PAGE, operator_lists, suite_counts
+from support import ROOT
 
 STALE = "docs/operators.md is out of date. Run `python tests/operator_page.py`."
 
@@ -25,3 +28,11 @@ def test_the_page_gives_the_counts():
     if f"with onnx {onnx.__version__}." not in PAGE.read_text():
         pytest.skip("the page counts the cases of another version of onnx")
     assert suite_counts() in PAGE.read_text(), STALE
+
+
+def test_the_worked_example_is_the_code_that_is_tested():
+    code = "".join(
+        (ROOT / name).read_text() for name in ("toolkit/tilegrad/ops/scans.py", "tests/test_ops_structured.py")
+    )
+    excerpts = re.findall(r"```py\n(.*?)```", (ROOT / "docs/adding-an-operator.md").read_text(), re.DOTALL)
+    assert [excerpt in code for excerpt in excerpts] == [True] * 3

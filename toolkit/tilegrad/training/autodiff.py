@@ -22,7 +22,7 @@ def differentiate(builder: Builder, loss: Tensor, seed: Tensor, parameters: Sequ
         found = [f"{kind} at {listing(list(sources)[::-1], 3)}" for kind, sources in backward.without_rule.items()]
         raise TilegradError(
             f"Operators between the trainable parameters and the loss have no gradient: {'; '.join(found[::-1])}. "
-            "Freeze the parameters before them, or register the operators with a gradient."
+            "Freeze the parameters before them, or give your own operators a gradient."
         )
     reached = {name: backward.gradients[name] for name in parameters if name in backward.gradients}
     return _named(builder, reached, {name for node in builder.nodes[len(forward) :] for name in node.outputs})
