@@ -60,9 +60,7 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> Path:
 
     In CSV, text that a spreadsheet would run as a formula gets an apostrophe in front.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save_table(pd.DataFrame({"node": ["=1+1"]}), f"{folder}/t.csv").read_text("utf-8-sig").split()
+    >>> save_table(pd.DataFrame({"node": ["=1+1"]}), "nodes.csv").read_text("utf-8-sig").split()
     ['node', "'=1+1"]
     """
     if not isinstance(table, pd.DataFrame):

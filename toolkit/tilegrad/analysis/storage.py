@@ -114,10 +114,9 @@ def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read what `Result.save` wrote. The file holds no graph, so `step` is None and `verify` refuses it.
 
-    >>> import tempfile, tilegrad as tg
-    >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     tg.load_result(result.save(f"{folder}/mlp.result")).tasks.equals(result.tasks)
+    >>> import tilegrad as tg
+    >>> result = tg.analyze("mlp", "edge_npu")
+    >>> tg.load_result(result.save("mlp.result")).tasks.equals(result.tasks)
     True
     """
     with open_archive(path, RESULT) as archive:

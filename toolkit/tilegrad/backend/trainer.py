@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Trainer:
-    """Runs a training step batch after batch. A call that fails or is interrupted changes nothing.
+    """Runs a training step batch after batch. A call that fails or is interrupted is never half done.
 
     `learning_rate` replaces the one stored in the step. `loss_scale` is a `LossScale`, a number for a static scale,
     or None for no scaling; "auto" is `LossScale()` for a step in FP16 and None for any other.
@@ -157,11 +157,10 @@ class Trainer:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a checkpoint: all that `load` needs to go on bit for bit, but not the step itself.
 
-        >>> import tempfile, tilegrad as tg
+        >>> import tilegrad as tg
         >>> step = tg.load_workload("mlp")
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = tg.Trainer(step, learning_rate=0.25).save(f"{folder}/mlp.checkpoint")
-        ...     tg.Trainer(step).load(path).learning_rate
+        >>> path = tg.Trainer(step, learning_rate=0.25).save("mlp.checkpoint")
+        >>> tg.Trainer(step).load(path).learning_rate
         0.25
         """
         return write_checkpoint(self._graph, self._state, path)
