@@ -283,6 +283,8 @@ def _gather(call: Call) -> Tensor:
 def _gather_grad(call: Call) -> Tensor:
     shape = required_integers(call, 0, "shape")
     axis = checked_axis(call.attr("axis", 0), len(shape))
+    if call.input(2).shape != (*shape[:axis], *call.input(1).shape, *shape[axis + 1 :]):
+        raise TilegradError(f"a gradient of {list(call.input(2).shape)} does not suit this gather from {list(shape)}.")
     return call.builder.add("scatter_add", call.input(2), call.input(1), axis=axis, size=shape[axis])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilegrad.errors import require_choice
+from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Tensor
 from tilegrad.ops.arithmetic import TRANSCENDENTAL
 from tilegrad.ops.builder import Builder
@@ -124,7 +124,10 @@ lowers("FastGelu")(lambda call: gelu(call.builder, _biased(call, 0), "tanh"))
 def _lower_gelu_grad(call: Call) -> Tensor:
     approximate = "tanh" if "Fast" in call.op_type else call.attr("approximate", "none")
     require_choice("approximate", approximate, _EXPONENTS)
-    return call.builder.add("gelu_grad", call.input(0), _biased(call, 1), approximate=approximate)
+    gradient, x = call.input(0), _biased(call, 1)
+    if gradient.shape != x.shape:
+        raise TilegradError(f"a gradient of {list(gradient.shape)} does not suit an input of {list(x.shape)}.")
+    return call.builder.add("gelu_grad", gradient, x, approximate=approximate)
 
 
 @lowers("GeGLU")
