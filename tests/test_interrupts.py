@@ -129,7 +129,7 @@ def replays(_folder):
     assert expected.ok
 
 
-def runs_with_lazy_weights(folder):
+def runs(folder):
     model, weight, x, now = Model(), np.arange(6, dtype=np.float32).reshape(2, 3), np.float32([[1, 2]] * 3), {}
     output = model.node("MatMul", model.input("x", ["n", 2]), model.constant(weight, "fc.weight"))
     onnx.save(model.proto(output), folder / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
@@ -140,6 +140,15 @@ def runs_with_lazy_weights(folder):
 
     for moment in interrupted(prepare, 60):
         assert tg.run(now["graph"], {"x": x})[output].tolist() == [[6, 9, 12]] * 3, moment
+
+
+def lazy_weights(folder):
+    model, weight = Model(), np.float32([[1, 2], [3, 4]])
+    output = model.node("MatMul", model.input("x", [1, 2]), model.constant(weight, "fc.weight"))
+    onnx.save(model.proto(output), folder / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    read = partial(tg.load_workload(folder / "m.onnx").value, "fc.weight")
+    for moment in interrupted(lambda: read, 10_000):  # at every moment
+        assert read().tolist() == [[1, 2], [3, 4]], moment
 
 
 def saves(folder):
@@ -184,7 +193,7 @@ def sweeps(folder):
 
 @pytest.mark.parametrize(
     "calls",
-    [steps, analyses, thorough_analyses, ends_of_analyses, replays, runs_with_lazy_weights, saves, loads, sweeps],
+    [steps, analyses, thorough_analyses, ends_of_analyses, replays, runs, lazy_weights, saves, loads, sweeps],
 )
 def test_work_goes_on_after_an_interrupt(calls, tmp_path):
     capped(calls, tmp_path, seconds=30 * SCALE)

@@ -37,11 +37,11 @@ class DataFile:
                 f"{self.path} is truncated at {self.size_bytes:,} B, and '{name}' ends at {end_bytes:,} B. "
                 "Copy it again, or remove it: costing needs no weights."
             )
-        return Stored(shape, dtype, _FileSlice(self, offset_bytes, shape, dtype))
+        return Stored(shape, dtype, FileSlice(self, offset_bytes, shape, dtype))
 
 
 @dataclass(frozen=True)
-class _FileSlice:
+class FileSlice:
     file: DataFile
     offset_bytes: int
     shape: Shape
@@ -52,7 +52,12 @@ class _FileSlice:
         try:
             if DataFile.at(path) != self.file:
                 raise TilegradError(f"{path} has changed since its model was loaded. Load the model again.")
-            return np.fromfile(path, self.dtype, math.prod(self.shape), offset=self.offset_bytes).reshape(self.shape)
+            array = np.empty(self.shape, self.dtype)
+            with path.open("rb") as file:  # np.fromfile can turn an interrupt into a SystemError
+                file.seek(self.offset_bytes)
+                if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                    raise TilegradError(f"{path} was cut short while it was read. Load the model again.")
+            return array
         except OSError as error:
             raise TilegradError(f"{path}: {error.strerror}. Put the file back, or load the model again.") from error
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from tilegrad.errors import TilegradError
-from tilegrad.parser.external import _FileSlice
+from tilegrad.parser.external import FileSlice
 from tilegrad.parser.protobuf import read_file
 
 # External data up to this size may be a shape or an axis. What is larger is taken for a weight, which costs the same
@@ -56,5 +56,5 @@ def _external_constants(path: Path) -> Iterator[bytes]:
     except TilegradError:  # then it is not the model that was loaded, only one beside it
         return
     for name in sorted(stored):
-        if isinstance(value := stored[name].value, _FileSlice) and math.prod(value.shape) <= _CONSTANT_ELEMENTS:
+        if isinstance(value := stored[name].value, FileSlice) and math.prod(value.shape) <= _CONSTANT_ELEMENTS:
             yield value().tobytes()
