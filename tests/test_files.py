@@ -28,9 +28,10 @@ def test_json_indented_with_tabs():
     assert files.parse_yaml('{\n\t"a": [1,\n\t\t2e3],\n\t"b":null\n}').data == {"a": [1, 2000], "b": None}
 
 
-def test_text_pasted_from_a_page():
-    document = files.parse_yaml("```yaml\na:\n\xa0\xa0b: 1\n```\n")
-    assert (document.data, document.lines["a", "b"]) == ({"a": {"b": 1}}, 3)
+def test_text_pasted_from_a_page(tmp_path):
+    (tmp_path / "pasted.yaml").write_text("```yaml\na:\n\xa0\xa0b: e\u0301\n```\n", encoding="utf-8")
+    document = files.read_yaml(tmp_path / "pasted.yaml")
+    assert (document.data, document.lines["a", "b"]) == ({"a": {"b": "\xe9"}}, 3)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,7 @@ def test_text_pasted_from_a_page():
     [
         ("a: [onnx::Gemm_1, dense/BiasAdd:0]", {"a": ["onnx::Gemm_1", "dense/BiasAdd:0"]}),
         ('{"a": "\\ud83d\\ude00"}', {"a": "\U0001f600"}),
+        ('// mine\n{"a": "b //c", // why: so\n"d": 1}', {"a": "b //c", "d": 1}),
         ("a: [256,128]\nb: {x: 1,2: y}", {"a": [256, 128], "b": {"x": 1, 2: "y"}}),
         ("<<: [{a: 1, b: 1}, {A: 2, c: 2}]\nB: 3", {"a": 1, "B": 3, "c": 2}),
     ],

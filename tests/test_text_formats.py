@@ -11,7 +11,7 @@ import tilegrad as tg
 from support import ROOT
 from text_samples import FORMATS, KINDS, places
 from tilegrad.accelerator import native_schema
-from tilegrad.analysis import mapping, recipes
+from tilegrad.analysis import mapping_schema, recipes
 from tilegrad.analysis.timings import read_timings
 from tilegrad.files import Schema, read_yaml
 from tilegrad.models import MODELS
@@ -28,7 +28,7 @@ def schemas_in(module):
     [
         ("accelerator", schemas_in(native_schema)),
         ("recipe", [*schemas_in(recipes), *MODELS.values()]),
-        ("mapping", schemas_in(mapping)),
+        ("mapping", schemas_in(mapping_schema)),
     ],
 )
 def test_the_kept_files_use_every_key(kind, schemas):

@@ -232,6 +232,7 @@ TABLE_FORMS = {
     "decimal commas": european,
     "decimal commas and thousands": lambda text: european(text).replace("1000", "1\u202f000"),
     "quoted decimal commas": with_cells(lambda cell: f'"{cell.replace(".", ",")}"'),
+    "wide digits, in a code fence": lambda text: "```csv\n" + text.replace("12.5", "\uff11\uff12.5") + "```",
     "blank rows": lambda text: "\n" + text.replace("\n", "\n,,,\n\n"),
     "a title": lambda text: f"Timings of 3 May; run 2\n\n{european(text)}",
 }

@@ -6,97 +6,26 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
-
-from pydantic import Field
+from typing import Any, TypeAlias
 
 from tilegrad.accelerator import Accelerator
+from tilegrad.analysis.mapping_schema import MappingSpec, PinSpec, StreamEntrySpec
 from tilegrad.errors import TilegradError
 from tilegrad.files import (
-    Count,
     Document,
-    KeyProblem,
-    Listed,
-    NonNegative,
-    Positive,
-    Schema,
     Spellings,
-    Text,
-    Versioned,
     Where,
-    checked,
     fold,
-    parse_count,
     read_yaml,
     validate,
     write_yaml,
 )
-from tilegrad.files.quantities import NUMBER
 from tilegrad.graph import Graph, Phase
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning
-from tilegrad.tiler.pins import DEFAULT, Counts, axis_names
+from tilegrad.tiler.pins import DEFAULT, axis_names
 from tilegrad.training import unroll_micro_batches, with_recomputation
 
 MappingSource: TypeAlias = Mapping[str, Any] | list[Any] | str | os.PathLike[str]
-
-
-def _counts(value: Any) -> Counts:
-    """`{K: 4}`, or Stream's `["K, 4"]`."""
-    if isinstance(value, Mapping):
-        entries = {loop: (loop, count) for loop, count in value.items()}
-    else:
-        listed = value if isinstance(value, list | tuple) else [value]
-        entries = {position: str(entry).partition(",")[::2] for position, entry in enumerate(listed)}
-    counts: dict[str, int | None] = {}
-    for key, (written, count) in entries.items():
-        if (loop := str(written).strip().upper()) in counts:
-            raise KeyProblem(key, "names a loop twice. Keep one.")
-        try:
-            counts[loop] = None if fold(count) in ("*", "all") else parse_count(count)
-        except TilegradError as error:
-            raise KeyProblem(key, str(error)) from None
-    return tuple(counts.items())
-
-
-def _core(value: Any) -> str | int:
-    """A core's name or number."""
-    if isinstance(value, str) and not NUMBER.fullmatch(value.strip().replace(",", "")):
-        return value.strip()
-    return parse_count(value, least=0)
-
-
-_Counts: TypeAlias = Annotated[Any, checked(_counts)]
-_Cores: TypeAlias = Annotated[Listed[Annotated[str | int, checked(_core)]], Field(min_length=1)]
-
-
-class _Pin(Schema):
-    cores: _Cores | None = None
-    split: _Counts = None
-    sub_tiles: _Counts = ()
-
-
-class _Tuning(Schema):
-    compute_weight: Positive | None = None
-    most_cores: Count | None = None
-    band_share: Annotated[NonNegative, Field(le=4)] = Tuning.band_share
-    costly_fusion: bool = Tuning.costly_fusion
-    weight_gradients_first: bool = Tuning.weight_gradients_first
-    prefetch_share: Annotated[NonNegative, Field(le=1)] = Tuning.prefetch_share
-    staging_share: Annotated[NonNegative, Field(le=1)] = Tuning.staging_share
-
-
-class _Mapping(Versioned):
-    nodes: dict[Text, _Pin] = Field(default_factory=dict)
-    groups: list[Annotated[Listed[Text], Field(min_length=1)]] = Field(default_factory=list)
-    recompute: Listed[Text] = Field(default_factory=list)
-    tuning: _Tuning | None = None
-
-
-class _StreamEntry(Schema):
-    name: Text
-    core_allocation: _Cores | None = None
-    inter_core_tiling: _Counts = None
-    intra_core_tiling: _Counts = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +33,7 @@ class CheckedMapping:
     """A mapping in any of its forms, not yet compared with a step."""
 
     document: Document
-    content: _Mapping
+    content: MappingSpec
     places: Mapping[str, Where]  # of each entry of `content.nodes` in the document
 
 
@@ -118,28 +47,28 @@ def read_mapping(source: MappingSource) -> CheckedMapping:
     if isinstance(document.data, list):
         return _read_stream_mapping(document)
     if any(fold(key) in ("nodes", "groups", "recompute", "tuning") for key in document.data):
-        content = validate(document, _Mapping)
+        content = validate(document, MappingSpec)
         return CheckedMapping(document, content, {key: ("nodes", key) for key in content.nodes})
     # With only entries for nodes, the key `nodes` may be left out.
     version = {key: value for key, value in document.data.items() if fold(key) == "format_version"}
-    content = validate(document.part(version), _Mapping)
+    content = validate(document.part(version), MappingSpec)
     entries = ((key, data) for key, data in document.data.items() if key not in version)
-    nodes = {str(key): validate(document.part(data, key), _Pin) for key, data in entries}
+    nodes = {str(key): validate(document.part(data, key), PinSpec) for key, data in entries}
     return CheckedMapping(document, content.model_copy(update={"nodes": nodes}), {key: (key,) for key in nodes})
 
 
 def _read_stream_mapping(document: Document) -> CheckedMapping:
-    nodes: dict[str, _Pin] = {}
+    nodes: dict[str, PinSpec] = {}
     places: dict[str, Where] = {}
     for position, data in enumerate(document.data):
-        entry = validate(document.part(data, position), _StreamEntry)
+        entry = validate(document.part(data, position), StreamEntrySpec)
         if entry.name in nodes:
             raise document.error((position, "name"), f"'{entry.name}' has an entry already. Keep one.")
         places[entry.name] = (position,)
-        nodes[entry.name] = _Pin.model_construct(
+        nodes[entry.name] = PinSpec.model_construct(
             cores=entry.core_allocation, split=entry.inter_core_tiling, sub_tiles=entry.intra_core_tiling
         )
-    return CheckedMapping(document, _Mapping(nodes=nodes), places)
+    return CheckedMapping(document, MappingSpec(nodes=nodes), places)
 
 
 def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: MappingSource) -> tuple[Graph, Strategy]:
@@ -209,7 +138,7 @@ def exported(tiling: Tiling, step: Graph) -> dict[str, Any]:
     tuning = {key: value for key, value in asdict(tiling.strategy.tuning).items() if value is not None}
     if tiling.strategy.fusion == "off":
         tuning["band_share"] = 0
-    mapping = {"format_version": _Mapping.NEWEST, "tuning": tuning, "nodes": nodes, "groups": groups}
+    mapping = {"format_version": MappingSpec.NEWEST, "tuning": tuning, "nodes": nodes, "groups": groups}
     return {**mapping, "recompute": recompute} if (recompute := _recomputed_tensors(step)) else mapping
 
 
@@ -230,10 +159,10 @@ def save_mapping(mapping: Mapping[str, Any], path: str | os.PathLike[str]) -> Pa
     nodes = {name: _written(entry) for name, entry in content.nodes.items()}
     data = {"tuning": tuning, "nodes": nodes, "groups": content.groups or None, "recompute": content.recompute or None}
     stated = {key: value for key, value in data.items() if value is not None}
-    return write_yaml({"format_version": _Mapping.NEWEST, **stated}, path)
+    return write_yaml({"format_version": MappingSpec.NEWEST, **stated}, path)
 
 
-def _written(entry: _Pin) -> dict[str, Any]:
+def _written(entry: PinSpec) -> dict[str, Any]:
     data: dict[str, Any] = {"cores": entry.cores} if entry.cores else {}
     if entry.split is not None:
         data["split"] = {loop: count or "*" for loop, count in entry.split}

@@ -37,12 +37,13 @@ from tilegrad.ops.limits import require_sane_shape
 from tilegrad.parser import load_onnx
 from tilegrad.parser.dimensions import UnboundDimensionsError
 from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training
+from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS, with_precision
 
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
 
 _OPTIMIZERS: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "none": None}
-_LOSSES = ("cross_entropy", "mse", "l1", "bce_with_logits", "model", "none")
+_LOSSES = (*LOSS_TYPES, "model", "none")
 _TRAINING_KEYS = ("optimizer", "trainable", "frozen", "clip_norm", "accumulate", "class_axis", "ignore_index", "output")
 
 
@@ -181,7 +182,7 @@ def _forward(document: Document, recipe: _Recipe, dims: Mapping[str, int]) -> Gr
     build = partial(build_model, family, config, sizes, seed=recipe.seed, name=name, eager=recipe.eager)
     if dims:  # the fault may be the caller's, not the file's
         return build()
-    with document.blaming("dims"):
+    with document.blaming("dims" if recipe.dims else "config"):
         return build()
 
 

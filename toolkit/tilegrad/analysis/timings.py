@@ -1,18 +1,15 @@
-"""A table of measured kernels, and each kernel as a one-node graph."""
+"""Reads a table of measured kernels."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
-import onnx
 import pandas as pd
-from onnx import helper
 
-from tilegrad.analysis.workloads import load_workload
+from tilegrad.analysis.kernels import Kernel, Timing
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
 from tilegrad.files import (
     Spellings,
@@ -25,11 +22,9 @@ from tilegrad.files import (
     squeeze,
 )
 from tilegrad.files.quantities import NUMBER
-from tilegrad.graph import Graph, Shape
-from tilegrad.training.precision import with_precision
+from tilegrad.graph import Shape
 
 TimingSource: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"
-Outcome = TypeVar("Outcome")
 
 _UNITS = ("s", "ms", "us", "ns", "")  # with none in a column's name, each cell has its own
 _PRODUCTS = ("matmul", "gemm", "bmm", "linear")
@@ -63,49 +58,7 @@ _TYPES = {
     "16": "fp16",
     "8": "int8",
 }
-_STORED = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}
 _FLAGS = {"": 0, "n": 0, "0": 0, "false": 0, "no": 0, "t": 1, "1": 1, "true": 1, "yes": 1}
-
-
-@dataclass(frozen=True)
-class Kernel:
-    op_type: str
-    data_type: str
-    inputs: tuple[Shape, ...]
-    attributes: tuple[tuple[str, int | tuple[int, ...]], ...] = ()
-    outputs: tuple[str, ...] = ("y",)  # an empty name is an output that is not asked for
-
-    def graph(self) -> Graph:
-        stored = _STORED.get(self.data_type, onnx.TensorProto.FLOAT)
-        inputs = [helper.make_tensor_value_info(f"x{at}", stored, shape) for at, shape in enumerate(self.inputs)]
-        domain = "com.microsoft" if self.op_type == "ConvGrad" else ""
-        node = helper.make_node(self.op_type, [each.name for each in inputs], self.outputs, domain=domain)
-        node.attribute.extend(helper.make_attribute(*pair) for pair in self.attributes)
-        body = helper.make_graph([node], "kernel", inputs, [helper.make_tensor_value_info("y", stored, None)])
-        opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
-        graph = load_workload(helper.make_model(body, opset_imports=opsets))
-        return with_precision(graph, self.data_type) if self.data_type in ("tf32", "int8") else graph
-
-
-@dataclass(frozen=True)
-class Timing:
-    row: object  # a file's line, or a DataFrame's label
-    place: str  # the same, for an error
-    op: str
-    kernel: Kernel
-    measured_s: float
-
-
-def for_each_kernel(timings: Sequence[Timing], work: Callable[[Kernel], Outcome]) -> list[Outcome]:
-    """An outcome for each timing, worked out once for each distinct kernel. An error names the row."""
-    outcomes: dict[Kernel, Outcome] = {}
-    for timing in timings:
-        if timing.kernel not in outcomes:
-            try:
-                outcomes[timing.kernel] = work(timing.kernel)
-            except TilegradError as error:
-                raise TilegradError(f"{timing.place}: {error}") from None
-    return [outcomes[timing.kernel] for timing in timings]
 
 
 def read_timings(source: TimingSource, device: str | None = None) -> list[Timing]:
@@ -174,13 +127,13 @@ def _of_device(table: pd.DataFrame, device: str | None, name: str) -> pd.DataFra
             raise TilegradError(f"{name} has no column 'device' in which to find '{device}'. Leave device= out.")
         return table
     squeezed = table["device"].map(squeeze)
-    devices = sorted(set(table["device"]))
     if device is None:
         if squeezed.nunique() > 1:
-            raise TilegradError(f"{name} has timings of {listing(map(repr, devices))}. Choose one with device=.")
+            starts = (f"{each!r} (from row {label})" for label, each in table["device"][~squeezed.duplicated()].items())
+            raise TilegradError(f"{name} has timings of {listing(starts)}. Choose one with device=.")
         return table
     if squeeze(device) not in set(squeezed):
-        raise TilegradError(f"{name} has no timings of '{device}'. {nearest(str(device), devices)}")
+        raise TilegradError(f"{name} has no timings of '{device}'. {nearest(str(device), set(table['device']))}")
     if (squeezed == "").any():  # as under a merged cell
         warnings.warn(f"{name}: rows with no device are left out.", TilegradWarning, stacklevel=4)
     return table[squeezed == squeeze(device)]
@@ -192,7 +145,7 @@ def _kernels(row: Mapping[str, str]) -> list[tuple[str, Kernel, float]]:
         return _convolutions(row, data_type)
     op = squeeze(row.get("op", "matmul"))
     if op not in (*_PRODUCTS, *_ROW_WISE):
-        raise TilegradError(f"'{row['op']}' is not a known op. {nearest(op, [*_PRODUCTS, *_ROW_WISE])}")
+        raise TilegradError(f"{row['op'][:60]!r} is not a known op. {nearest(op, [*_PRODUCTS, *_ROW_WISE])}")
     measured_s = _seconds(row, ("latency", "time"))
     if measured_s is None:
         raise TilegradError("the time is missing. Fill in latency_ms or latency_us, or remove the row.")

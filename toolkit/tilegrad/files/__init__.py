@@ -11,7 +11,6 @@ from tilegrad.files.quantities import (
     parse_energy,
     parse_energy_per_byte,
     parse_frequency,
-    parse_number,
     parse_power,
     parse_size,
 )
@@ -65,7 +64,6 @@ __all__ = [
     "parse_energy",
     "parse_energy_per_byte",
     "parse_frequency",
-    "parse_number",
     "parse_power",
     "parse_size",
     "parse_yaml",

@@ -6,6 +6,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from typing import TypeAlias
 
 import pandas as pd
@@ -23,7 +24,7 @@ MAX_TABLE_CELLS = 2_000_000
 _DELIMITERS = "\t;,"  # on a tie the comma loses, as it may be a decimal mark
 _OTHER_MARK = {",": ".", ".": ","}
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[-+]?\d{1,3}(?:[_' \u2019\xa0\u202f\u2009]\d{3})+(?:[.,]\d*)?")  # 1_000, 1 000 or 1'000
+_GROUPED = re.compile(r"[-+]?\d{1,3}(?:[_' \u2019]\d{3})+(?:[.,]\d*)?")  # 1_000, 1 000 or 1'000
 _WITH_DECIMAL_MARK = {
     mark: re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?")
     for mark, other in _OTHER_MARK.items()
@@ -93,7 +94,7 @@ def _split(text: str, delimiter: str, path: object) -> Rows:
     rows, line = {}, 1
     try:
         for written in reader:
-            cells = [_ungrouped(cell.strip()) for cell in written]
+            cells = [_ungrouped(unicodedata.normalize("NFKC", cell).strip()) for cell in written]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:

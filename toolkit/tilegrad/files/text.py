@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import stat
+import unicodedata
 
 from tilegrad.errors import TilegradError
 from tilegrad.files.paths import locate
@@ -33,9 +35,15 @@ def read_text(path: str | os.PathLike[str]) -> str:
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            # A mark stands in the middle where files were joined, and old tools end a file with Ctrl-Z.
-            return text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+            return _tidied(text)
     raise TilegradError(f"{path} is not text, or is cut short. Save it as UTF-8.")
+
+
+def _tidied(text: str) -> str:
+    # A mark stands in the middle where files were joined, and old tools end a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    # Text pasted from a page has no-break spaces, and may still have its code fence.
+    return unicodedata.normalize("NFC", re.sub(r"(?m)^```\w* *$", "", text.replace("\xa0", " ")))
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:

@@ -33,6 +33,7 @@ MAX_ALIASED_VALUES = 200_000  # those that aliases stand for
 _CHARACTERS_PER_VALUE = 256  # a long text counts as several values, since an alias repeats all of it
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,39}")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,32}")
+_JSON_TEXT_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|(?<![^\s,])//.*')
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS_FOR_REALS = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")}
@@ -65,8 +66,8 @@ def parse_yaml(text: str, name: str = "the text") -> Document:
 
 def _tidied(text: str) -> str:
     """The same lines, without what is plain to a reader and an error to a parser."""
-    # Text pasted from a page is indented with no-break spaces, or still has its code fence.
-    text = re.sub(r"(?m)^```\w* *$", "", text.replace("\xa0", " "))
+    if re.match(r"\s*(?:[{\[]|//)", text):
+        text = _JSON_TEXT_OR_COMMENT.sub(lambda found: found[1] or "", text)
     return "\n".join(map(_without_inner_tabs, text.split("\n"))) if "\t" in text else text
 
 
@@ -188,7 +189,7 @@ class _Composer:
         characters = len(event.value) if isinstance(event, ScalarEvent) else 0
         self._count(event, 1 + characters // _CHARACTERS_PER_VALUE, len(where))
         if isinstance(event, MappingStartEvent):
-            value = self._mapping(where, in_brackets=bool(event.flow_style))
+            value: Any = self._mapping(where, in_brackets=bool(event.flow_style))
         elif isinstance(event, SequenceStartEvent):
             value = self._sequence(where)
         else:

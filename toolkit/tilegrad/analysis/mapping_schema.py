@@ -1,0 +1,85 @@
+"""The keys of a mapping, in our format and in Stream's; docs/mapping.md explains them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field
+
+from tilegrad.errors import TilegradError
+from tilegrad.files import (
+    Count,
+    KeyProblem,
+    Listed,
+    NonNegative,
+    Positive,
+    Schema,
+    Text,
+    Versioned,
+    checked,
+    fold,
+    parse_count,
+)
+from tilegrad.files.quantities import NUMBER
+from tilegrad.tiler import Tuning
+from tilegrad.tiler.pins import Counts
+
+
+def _counts(value: Any) -> Counts:
+    """`{K: 4}`, or Stream's `["K, 4"]`."""
+    if isinstance(value, Mapping):
+        entries = {loop: (loop, count) for loop, count in value.items()}
+    else:
+        listed = value if isinstance(value, list | tuple) else [value]
+        entries = {position: str(entry).partition(",")[::2] for position, entry in enumerate(listed)}
+    counts: dict[str, int | None] = {}
+    for key, (written, count) in entries.items():
+        if (loop := str(written).strip().upper()) in counts:
+            raise KeyProblem(key, "names a loop twice. Keep one.")
+        try:
+            counts[loop] = None if fold(count) in ("*", "all") else parse_count(count)
+        except TilegradError as error:
+            raise KeyProblem(key, str(error)) from None
+    return tuple(counts.items())
+
+
+def _core(value: Any) -> str | int:
+    """A core's name or number."""
+    if isinstance(value, str) and not NUMBER.fullmatch(value.strip().replace(",", "")):
+        return value.strip()
+    return parse_count(value, least=0)
+
+
+_Counts: TypeAlias = Annotated[Any, checked(_counts)]
+_Cores: TypeAlias = Annotated[Listed[Annotated[str | int, checked(_core)]], Field(min_length=1)]
+
+
+class PinSpec(Schema):
+    cores: _Cores | None = None
+    split: _Counts = None
+    sub_tiles: _Counts = ()
+
+
+class TuningSpec(Schema):
+    compute_weight: Positive | None = None
+    most_cores: Count | None = None
+    band_share: Annotated[NonNegative, Field(le=4)] = Tuning.band_share
+    costly_fusion: bool = Tuning.costly_fusion
+    weight_gradients_first: bool = Tuning.weight_gradients_first
+    prefetch_share: Annotated[NonNegative, Field(le=1)] = Tuning.prefetch_share
+    staging_share: Annotated[NonNegative, Field(le=1)] = Tuning.staging_share
+
+
+class MappingSpec(Versioned):
+    nodes: dict[Text, PinSpec] = Field(default_factory=dict)
+    groups: list[Annotated[Listed[Text], Field(min_length=1)]] = Field(default_factory=list)
+    recompute: Listed[Text] = Field(default_factory=list)
+    tuning: TuningSpec | None = None
+
+
+class StreamEntrySpec(Schema):
+    name: Text
+    core_allocation: _Cores | None = None
+    inter_core_tiling: _Counts = None
+    intra_core_tiling: _Counts = ()
