@@ -91,7 +91,7 @@ def _packed_attention(call: Call) -> Tensor:
     if x.rank != 3:
         raise TilegradError(f"its input must have axes for batch, position and features, not {list(x.shape)}.")
     (batch, length, _), packed = x.shape, matmul(builder, x, call.input(1), call.optional(2))
-    parts = split(builder, packed, -1, call.attr("qkv_hidden_sizes", [packed.shape[-1] // 3] * 3))
+    parts = split(builder, packed, -1, call.attr("qkv_hidden_sizes", (packed.shape[-1] // 3,) * 3))
     query, key, value = (_by_head(builder, part, heads, "num_heads") for part in parts)
     scale = call.attr("scale", 0) or 1 / math.sqrt(max(1, query.shape[3]))
     terms = [contract(builder, "bhsd,bhtd->bhst", query, key, alpha=scale), *filter(None, [call.optional(5)])]
