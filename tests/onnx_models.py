@@ -1,9 +1,22 @@
 """A short way to write ONNX models in tests."""
 
 import numpy as np
+import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 import tilegrad as tg
+
+
+def parsed(signature, body, stored=None, functions="", opset=18):
+    """A model from ONNX's text format. `stored` maps the names of initializers to their values."""
+    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
+    model = onnx.parser.parse_model(f"{header} net {signature} {{ {body} }} {functions}")
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in (stored or {}).items())
+    return model
+
+
+def function(text, opset=18):
+    return f'<domain: "local", opset_import: ["": {opset}, "local": 1]> {text}'
 
 
 class Model:

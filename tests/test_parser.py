@@ -1,27 +1,21 @@
-"""Small models as tools export them, good and bad."""
+"""What the parser makes of small models, and what it refuses."""
 
 import pickle
-import random
 
 import numpy as np
-import onnx
-import onnx.parser
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from onnx_models import function, parsed
 from tilegrad import TilegradError
 from tilegrad.graph import Phase, Role
 from tilegrad.parser import UnboundDimensionsError, find_parameters, load_onnx
 
 
-def model(signature, body, weights=None, functions=""):
-    """A model from ONNX's text format. `weights` maps names to shapes."""
-    header = '<ir_version: 9, opset_import: ["": 18, "local": 1, "com.microsoft": 1]>'
-    parsed = onnx.parser.parse_model(f"{header} net {signature} {{ {body} }} {functions}")
-    for name, shape in (weights or {}).items():
-        values = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-        parsed.graph.initializer.append(numpy_helper.from_array(values, name))
-    return parsed
+def model(signature, body, weights=None):
+    """`weights` maps names to shapes."""
+    stored = {name: np.arange(np.prod(shape), dtype="f").reshape(shape) for name, shape in (weights or {}).items()}
+    return parsed(signature, body, stored)
 
 
 def linear():
@@ -60,10 +54,13 @@ def test_shape_subgraphs_fold_and_only_dead_nodes_are_listed():
     assert graph.removed == ("Tanh_3",)
 
 
-def test_local_functions_are_inlined():
-    twice = '<domain: "local", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }'
-    graph = load_onnx(model("(float[2] x) => (float[2] y)", "h = local.Twice(x) y = local.Twice(h)", functions=twice))
-    assert [node.op_type for node in graph.nodes] == ["Add", "Add"]
+def test_what_a_function_makes_is_named_after_its_call():
+    twice = function("Twice (a) => (c) { b = Add(a, a) c = Relu(b) }")
+    graph = load_onnx(parsed("(float[2] x) => (float[2] y)", "h = local.Twice(x) y = local.Twice(h)", functions=twice))
+    assert [node.source for node in graph.nodes] == [
+        f"Twice_{i}/{name}" for i in (0, 1) for name in ("Add_0", "Relu_1")
+    ]
+    assert [node.outputs for node in graph.nodes] == [("Twice_0/b",), ("h",), ("Twice_1/b",), ("y",)]
 
 
 def test_only_a_contradicting_declared_shape_gives_a_note():
@@ -165,54 +162,6 @@ def test_a_step_written_as_plain_arithmetic():
     assert [phases[name] for name in ("loss", "w_grad", "new")] == [Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]
 
 
-@pytest.fixture
-def with_external_data(tmp_path):
-    path = tmp_path / "modèle one" / "net.onnx"
-    path.parent.mkdir()
-    onnx.save(linear(), path, save_as_external_data=True, location="net.data", size_threshold=0)
-    return path
-
-
-def test_external_data_present_truncated_and_absent(with_external_data):
-    data = with_external_data.with_name("net.data")
-    assert load_onnx(with_external_data, {"batch": 1}).value("w")[1].tolist() == [3, 4, 5]
-    data.write_bytes(data.read_bytes()[:20])
-    assert "truncated at 20 B" in refusal(with_external_data, {"batch": 1})
-    data.unlink()
-    graph = load_onnx(with_external_data.parent, {"batch": 1})
-    assert graph.parameters == ("w",)
-    assert "w" not in graph.values
-
-
-@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
-def test_external_data_stays_in_the_folder(with_external_data, tmp_path, way):
-    outside = with_external_data.with_name("net.data").rename(tmp_path / "net.data")
-    with_external_data.with_name("link").symlink_to(outside)
-    source = onnx.load(with_external_data, load_external_data=False)
-    location = {"relative": "../net.data", "absolute": str(outside), "link": "link"}[way]
-    source.graph.initializer[0].external_data[0].value = location
-    with_external_data.write_bytes(source.SerializeToString())
-    assert "outside the model's folder" in refusal(with_external_data, {"batch": 1})
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        (b"", "is empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (linear().SerializeToString()[:90], "truncated"),
-        (None, "no such file"),
-    ],
-)
-def test_bad_files(tmp_path, content, expected):
-    path = tmp_path / "net.onnx"
-    if content is not None:
-        path.write_bytes(content)
-    message = refusal(path)
-    assert message.startswith(str(path))
-    assert expected in message
-
-
 BRANCH = "branch () => (float[2] r) { r = Relu(x) }"
 
 
@@ -223,7 +172,7 @@ BRANCH = "branch () => (float[2] r) { r = Relu(x) }"
         ("float[2] x", "y = Relu<slope=2>(x)", "node 'Relu_0' (Relu): the attribute 'slope' is not supported"),
         ("float[2] x, bool c", f"y = If<then_branch={BRANCH}, else_branch={BRANCH}>(c)", "(If): control flow"),
         ("seq(float[2]) x", "y = Identity(x)", "sequences are not supported: x"),
-        ("sparse_tensor(float[2]) x", "y = Identity(x)", "'x' has a sparse tensor type"),
+        ("sparse_tensor(float[2]) x", "y = Identity(x)", "'x' is of the sparse tensor type"),
         ("string[2] x", "y = Identity(x)", "'x': the data type string"),
         ("float[] x", "y = Relu(x)", "'x' has no shape"),
         ("float[2] x", "a = Add(x, y) y = Relu(a)", "cycle"),
@@ -233,32 +182,21 @@ BRANCH = "branch () => (float[2] r) { r = Relu(x) }"
         ("float[2] x", "y, z = Relu(x)", "its output 1, 'z'"),
         ("float[2] x, float[3] z", "y = Add(x, z)", "node 'Add_0' (Add)"),
         ("float[2] x", "y = Transpose<perm=3>(x)", "node 'Transpose_0' (Transpose)"),
-        (f"float[{', '.join('1' * 33)}] x", "y = Relu(x)", "rank 33"),
+        ("float[2] x", f"y = Loop<body={BRANCH}>(x, x)", "(Loop): control flow"),
+        ("float[2] x", f"y = Scan<body={BRANCH}>(x)", "(Scan): control flow"),
+        ("float[2] x", "s = SplitToSequence(x) y = ConcatFromSequence(s)", "ConcatFromSequence (node"),
+        ("optional(float[2]) x", "y = Identity(x)", "'x' is of the optional type"),
+        ("map(int64, float[2]) x", "y = Identity(x)", "'x' is of the map type"),
+        ("float8e4m3fn[2] x", "y = Identity(x)", "float8e4m3fn"),
+        ("float[2] x", 'y = Constant<value_string="a">()', "[value_string]"),
     ],
 )
 def test_refusals_name_the_cause(inputs, body, expected):
     assert expected in refusal(model(f"({inputs}) => (float[2] y)", body))
 
 
-def test_functions_that_never_end_are_refused_before_inlining():
-    header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
-    doubling = " ".join(
-        f"{header} F{n} (a) => (c) {{ b = local.F{n + 1}(a) c = local.F{n + 1}(b) }}" for n in range(40)
-    )
-    signature, body = "(float[2] x) => (float[2] y)", "y = local.F0(x)"
-    assert "past the limit" in refusal(model(signature, body, functions=doubling))
-    assert "calls itself" in refusal(model(signature, body, functions=f"{header} F0 (a) => (b) {{ b = local.F0(a) }}"))
-
-
-def test_a_mutated_file_loads_or_is_refused_by_name(tmp_path):
-    original, path, generator, messages = linear().SerializeToString(), tmp_path / "net.onnx", random.Random(0), []
-    for _ in range(300):
-        data = bytearray(original)
-        data[generator.randrange(len(data))] = generator.randrange(256)
-        path.write_bytes(data)
-        try:
-            load_onnx(path, {"batch": 2})
-        except TilegradError as error:
-            messages.append(str(error))
-    assert 0 < len(messages) < 300
-    assert all(message.startswith(str(path)) for message in messages)
+def test_a_sparse_initializer_is_refused_by_name():
+    source = model("(float[4] x) => (float[4] y)", "y = Add(x, w)")
+    values, indices = numpy_helper.from_array(np.ones(1, "f"), "w"), numpy_helper.from_array(np.array([2]))
+    source.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4]))
+    assert "sparse tensors are not supported: w" in refusal(source)

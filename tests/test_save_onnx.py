@@ -11,6 +11,8 @@ import pytest
 import tilegrad as tg
 from tilegrad.parser import export
 
+FORMATS = Path(__file__).parent / "data" / "formats"
+
 
 @pytest.fixture(scope="module")
 def step():
@@ -105,3 +107,40 @@ def test_its_sizes_are_fixed(step, path):
     tg.save_onnx(step, path)
     with pytest.raises(tg.TilegradError, match="fixed sizes"):
         tg.load_workload(path, dims={"batch": 77})
+
+
+def test_saving_again_spares_the_data_of_a_loaded_graph(step, path, monkeypatch):
+    monkeypatch.setattr(export, "MAX_FILE_BYTES", 1000)
+    tg.save_onnx(step, path)
+    loaded = tg.load_workload(path)
+    tg.save_onnx(loaded, path)
+    tg.save_onnx(tg.with_precision(loaded, "bf16"), path)
+    assert_same_values(step, loaded)
+    assert tg.load_workload(path).precision == "bf16"
+
+
+def test_data_is_taken_back_if_the_model_cannot_be_written(step, path, monkeypatch):
+    monkeypatch.setattr(export, "MAX_FILE_BYTES", 1000)
+    path.mkdir()
+    with pytest.raises(tg.TilegradError, match="it is a folder"):
+        tg.save_onnx(step, path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_step_of_version_1():
+    """`y = x @ w` with `w = [[1], [2]]` and the mean squared error, trained in fp16 by SGD with a rate of 1/8."""
+    step = tg.load_workload(FORMATS / "step_v1.onnx")
+    assert (step.inputs, step.trainable, step.loss, step.precision) == (("x", "target"), ("w",), "loss", "fp16")
+    trainer, batch = tg.Trainer(step, loss_scale=4), {"x": [[1.0, 3.0]], "target": [[5.0]]}
+    loss, gradients = trainer.gradients(batch)
+    assert (loss, gradients["w"].tolist()) == ((7 - 5) ** 2, [[4], [12]])
+    trainer.step(batch)
+    assert trainer.parameters["w"].tolist() == [[1 - 4 / 8], [2 - 12 / 8]]
+
+
+def test_layers_of_version_1():
+    """A step with the usual layers. `layers_v1.npz` has a batch, and the loss that ONNX Runtime gives for it."""
+    step, expected = tg.load_workload(FORMATS / "layers_v1.onnx"), dict(np.load(FORMATS / "layers_v1.npz"))
+    loss = expected.pop("loss")
+    assert tg.Trainer(step).gradients(expected)[0] == pytest.approx(loss, rel=1e-5)
+    assert tg.verify(tg.analyze(step, "edge_npu"), expected).ok

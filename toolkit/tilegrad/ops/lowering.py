@@ -33,14 +33,14 @@ class Call:
     declared_shapes: tuple[Shape | None, ...]  # for each output, where the file states it in full
     # For ONNX Runtime's gradient of a tensor `t`, named `t_grad` or `t_grad_N`: the shape of `t`, if known by now.
     primal_shapes: tuple[Shape | None, ...] = ()
-    faults: Mapping[str, str] = field(default_factory=dict)  # what is wrong with an attribute, should a rule want it
+    require_kind: Callable[[str, Any, Any], None] | None = None  # checks an attribute, given name, value and default
     asked: set[str] = field(default_factory=set)
     read: set[int] = field(default_factory=set)  # the positions of the inputs that the rule has looked at
 
     def attr(self, name: str, default: Any = REQUIRED) -> Any:
         self.asked.add(name)
-        if name in self.faults:
-            raise TilegradError(f"the attribute '{name}' {self.faults[name]}. Export the model again.")
+        if self.require_kind and name in self.attributes:
+            self.require_kind(name, self.attributes[name], default)
         if default is REQUIRED and name not in self.attributes:
             raise TilegradError(f"the attribute '{name}' is missing. Export the model again.")
         return self.attributes.get(name, default)
@@ -68,8 +68,7 @@ class Call:
         """A list that is an input in new opsets and an attribute in old ones. None if it is neither."""
         tensor = self.optional(position)
         if tensor is None:
-            listed = self.attr(attribute, None) if attribute else None
-            return None if listed is None else tuple(listed)
+            return tuple(self.attr(attribute, ())) if attribute in self.attributes else None
         if tensor.size > max(MAX_LIST_LENGTH, len(self.wanted)):
             raise TilegradError(
                 f"input {position} lists {tensor.size:,} numbers, past the limit of {MAX_LIST_LENGTH:,}. "

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tilegrad.errors import TilegradError, listing
@@ -16,7 +17,12 @@ from tilegrad.ops.limits import require_sane_shape
 from tilegrad.ops.lowering import LOWERINGS, find_lowering
 from tilegrad.parser.functions import Reference
 from tilegrad.parser.old_opsets import upgraded
-from tilegrad.parser.schemas import attribute_faults, require_input_count, require_input_kinds, require_inputs_read
+from tilegrad.parser.schemas import (
+    require_attribute_kind,
+    require_input_count,
+    require_input_kinds,
+    require_inputs_read,
+)
 from tilegrad.parser.source import Source, SourceNode, Stored, blaming
 
 _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?")
@@ -42,11 +48,15 @@ def require_supported(source: Source) -> None:
 
 
 def make_call(builder: Builder, node: SourceNode, inputs: Sequence[Tensor | None] = ()) -> Call:
-    attributes = {name: v.array() if isinstance(v, Stored) else v for name, v in node.attributes.items()}
+    attributes = {
+        name: value.array() if isinstance(value, Stored) else value for name, value in node.attributes.items()
+    }
     if unbound := [name for name, value in attributes.items() if isinstance(value, Reference)]:
         raise TilegradError(f"the attribute '{unbound[0]}' refers to a function that it is not in. Give it a value.")
     wanted = tuple(map(bool, node.outputs))
-    return Call(builder, node.op_type, node.domain, node.opset, tuple(inputs), attributes, wanted, ())
+    call = Call(builder, node.op_type, node.domain, node.opset, tuple(inputs), attributes, wanted, ())
+    call.require_kind = partial(require_attribute_kind, node)
+    return call
 
 
 class Importer:
@@ -114,8 +124,9 @@ class Importer:
         if is_built_in:
             require_input_count(node)
             require_input_kinds(node, call.inputs)
-            call.faults = attribute_faults(node, call.attributes)
             call = upgraded(call)
+        else:
+            call.require_kind = None  # a user's operator has attributes of its own
         try:
             returned = rule(call)
         except (ArithmeticError, LookupError, ValueError) as error:  # a rank or a size that the operator never has

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,7 +15,6 @@ from tilegrad.ops import Builder, Call
 from tilegrad.ops.optimizers import adam_update, clip_factor, sgd_update
 from tilegrad.parser.checkpoint import Checkpoint
 from tilegrad.parser.importer import make_call, require_all_asked
-from tilegrad.parser.schemas import attribute_faults
 from tilegrad.parser.source import Source, SourceNode, blaming
 from tilegrad.parser.weights import Filled
 
@@ -71,7 +71,6 @@ def read_optimizer(source: Source) -> Optimizer:
 def _settings(node: SourceNode, read: Callable[[Call], _Read]) -> _Read:
     with blaming(str(node)):
         call = make_call(Builder(), node)
-        call.faults = attribute_faults(node, call.attributes)
         settings = read(call)
         require_all_asked(node.attributes, call.asked)
     return settings
@@ -82,13 +81,20 @@ def _adam_settings(call: Call) -> AdamSettings:
         raise TilegradError(f"adam_mode={mode} is not supported. Use 0 or 1.")
     defaults = {"alpha": 0.9, "beta": 0.999, "epsilon": 1e-8, "weight_decay": 1e-2}
     beta1, beta2, epsilon, decay = (float(call.attr(name, default)) for name, default in defaults.items())
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and 0 <= epsilon < math.inf and 0 <= decay < math.inf):
+        raise TilegradError(
+            f"alpha={beta1:g} and beta={beta2:g} must be from 0 to below 1, and epsilon={epsilon:g} and "
+            f"weight_decay={decay:g} at least 0. Generate it again."
+        )
     return AdamSettings(beta1, beta2, epsilon, decay, _ADAM_MODES[mode], bool(call.attr("correct_bias", 1)))
 
 
 def _max_norm(call: Call) -> float:
     if (norm_type := call.attr("norm_type", "fro")) != "fro":
         raise TilegradError(f"norm_type={norm_type!r} is not supported. Use 'fro'.")
-    return float(call.attr("max_norm", 1.0))
+    if not (max_norm := float(call.attr("max_norm", 1.0))) > 0:
+        raise TilegradError(f"max_norm={max_norm:g} must be above 0. Generate it again.")
+    return max_norm
 
 
 def add_optimizer(builder: Builder, optimizer: Optimizer, gradients: Mapping[str, Tensor], saved: Checkpoint) -> str:

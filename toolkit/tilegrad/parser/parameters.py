@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tilegrad.graph import Graph, Node, Phase, Role, consumers, is_float, producers
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.parser.source import Source, SourceNode
+from tilegrad.parser.source import Source
 
 _NUMBERED = re.compile(r"[^.]*(\.\d+)*")  # PyTorch's `input.1`
 _WEIGHT_NAME = re.compile(r"\.\w*(weight|bias)\w*$")
@@ -75,9 +75,7 @@ def find_weight_inputs(graph: Graph, candidates: Iterable[str], stores_weights: 
 
 def find_statistics(source: Source) -> set[str]:
     """Running means and variances. An exporter may share one tensor among several layers through Identity."""
-    shared = {
-        node.outputs[0]: node.inputs[0] for node in source.nodes if node.op_type == "Identity" and _is_unary(node)
-    }
+    shared = {node.outputs[0]: node.inputs[0] for node in source.nodes if node.op_type == "Identity" and node.inputs}
     found = {name for name in (*source.inputs, *source.stored) if _STATISTIC_NAME.search(name)}
     for node in source.nodes:
         if node.op_type in _STATISTICS_SLOTS:
@@ -88,10 +86,6 @@ def find_statistics(source: Source) -> set[str]:
 def has_dotted_name(name: str) -> bool:
     """True of `fc.weight`, but not of `input.1` or of a node's output such as `/layers.0/Constant_output_0`."""
     return "/" not in name and ":" not in name and not _NUMBERED.fullmatch(name)
-
-
-def _is_unary(node: SourceNode) -> bool:
-    return len(node.inputs) == len(node.outputs) == 1
 
 
 def _passes_on(node: Node) -> bool:

@@ -24,12 +24,16 @@ from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming
 from tilegrad.parser.weights import dtype_of, read_stored
 
 _PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d{1,9})[,)]")
-# The attributes of a Constant that are not tensors: the type of their numbers, and of the result.
-_PLAIN_CONSTANTS: dict[str, tuple[type, type]] = {
-    "value_int": (int, np.int64),
-    "value_ints": (int, np.int64),
-    "value_float": (float, np.float32),
-    "value_floats": (float, np.float32),
+_PLAIN_CONSTANTS = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
+_FIELD_TYPES = {
+    "f": AttributeProto.FLOAT,
+    "i": AttributeProto.INT,
+    "s": AttributeProto.STRING,
+    "t": AttributeProto.TENSOR,
+    "g": AttributeProto.GRAPH,
+    "floats": AttributeProto.FLOATS,
+    "ints": AttributeProto.INTS,
+    "strings": AttributeProto.STRINGS,
 }
 
 
@@ -166,10 +170,8 @@ class _NodeReader:
 
 def _implied_type(attribute: AttributeProto) -> AttributeProto.AttributeType:
     """The first version of the format leaves an attribute's type to the field that is filled."""
-    fields = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
-    fields |= {name: name.upper() for name in ("floats", "ints", "strings")}
-    filled = [fields[field.name] for field, _ in attribute.ListFields() if field.name in fields]
-    return AttributeProto.AttributeType.Value(filled[0] if filled else "UNDEFINED")
+    filled = [_FIELD_TYPES[field.name] for field, _ in attribute.ListFields() if field.name in _FIELD_TYPES]
+    return filled[0] if filled else AttributeProto.UNDEFINED
 
 
 def _exporter_hints(node: NodeProto) -> dict[str, int]:
@@ -200,9 +202,9 @@ def _constant(node: SourceNode) -> Stored:
         ((form, value),) = node.attributes.items()
         if form == "value" and isinstance(value, Stored):
             return replace(value, is_constant_node=True)
-        shape, numbers = ((len(value),), value) if isinstance(value, tuple) else ((), (value,))
-        if form in _PLAIN_CONSTANTS and all(isinstance(n, (int, _PLAIN_CONSTANTS[form][0])) for n in numbers[:1]):
-            dtype = np.dtype(_PLAIN_CONSTANTS[form][1])
+        shape, first = ((len(value),), next(iter(value), 0)) if isinstance(value, tuple) else ((), value)
+        if form in _PLAIN_CONSTANTS and isinstance(first, int | float if "float" in form else int):
+            dtype = np.dtype(_PLAIN_CONSTANTS[form])
             return Stored(shape, dtype, partial(np.array, value, dtype), is_constant_node=True)
     raise TilegradError(
         f"{node} has {len(node.inputs)} inputs, {len(node.outputs)} outputs and the attributes "
@@ -225,7 +227,7 @@ def _declared(name: str, value: ValueInfoProto) -> Declared:
     kind = value.type.WhichOneof("value") or "missing_type"
     if kind != "tensor_type":
         raise TilegradError(
-            f"the input '{name}' has a {kind.replace('_', ' ')}, which is not supported. Export a tensor."
+            f"the input '{name}' is of the {kind.replace('_', ' ')}, which is not supported. Export a tensor."
         )
     tensor = value.type.tensor_type
     shape = tuple(

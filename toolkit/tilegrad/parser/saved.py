@@ -21,7 +21,7 @@ from tilegrad.ops import OPERATORS
 from tilegrad.ops.dtypes import DTYPES_BY_NAME
 from tilegrad.ops.limits import require_sane_shape
 from tilegrad.ops.lowering import OWN_DOMAIN
-from tilegrad.parser.source import Source, SourceNode, blaming
+from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming
 
 FORMAT_VERSION = 1  # of the domain's opset
 METADATA_KEYS = {Graph: "tilegrad.graph", Node: "tilegrad.nodes", Tensor: "tilegrad.tensors"}
@@ -55,10 +55,11 @@ def metadata_of(record: Graph | Node | Tensor) -> dict[str, Any]:
 
 
 def digest_of(source: Source) -> str:
+    given: dict[str, Declared | Stored] = {**source.inputs, **source.stored}
     content = [
         source.opsets[OWN_DOMAIN],
         {node.name: [node.domain, node.op_type, node.inputs, node.outputs, node.attributes] for node in source.nodes},
-        {name: [given.shape, given.dtype.name] for name, given in [*source.inputs.items(), *source.stored.items()]},
+        {name: [tensor.shape, tensor.dtype.name] for name, tensor in given.items()},
         {name: source.shapes.get(name) for node in source.nodes for name in node.outputs},
         [source.metadata[key] for key in METADATA_KEYS.values()],
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,14 +17,13 @@ from tilegrad.parser.source import SourceNode
 NEWEST_OPSET = 29  # that the rules were written against
 _WHOLE, _NUMBER, _TEXT, _TENSOR = "a whole number", "a number", "text", "a tensor"
 _WHOLES, _NUMBERS, _TEXTS = "a list of whole numbers", "a list of numbers", "a list of words"
-_KINDS = {"INT": _WHOLE, "FLOAT": _NUMBER, "STRING": _TEXT, "TENSOR": _TENSOR}
-_KINDS |= {"INTS": _WHOLES, "FLOATS": _NUMBERS, "STRINGS": _TEXTS}
+_Type = defs.OpSchema.AttrType
+_KINDS = {_Type.INT: _WHOLE, _Type.FLOAT: _NUMBER, _Type.STRING: _TEXT, _Type.TENSOR: _TENSOR}
+_KINDS |= {_Type.INTS: _WHOLES, _Type.FLOATS: _NUMBERS, _Type.STRINGS: _TEXTS}
 # ONNX Runtime's operators have no definition here. Most of their attributes are named as in one of these.
-_RELATIVES = ("ConvTranspose", "AveragePool", "Resize", "LSTM", "ReduceMean", "LayerNormalization", "Gemm")
-_RELATIVES_OF_OLD = (("Split", 11), ("ReduceMean", 13), ("Upsample", 7), ("Slice", 1), ("Pad", 2), ("Reshape", 1))
-_OTHER_KINDS = {"activation": _TEXT, "activation_params": _NUMBERS, "reduction": _TEXT, "norm_type": _TEXT}
-_OTHER_KINDS |= dict.fromkeys(["seed", "ignore_index", "padding_idx", "batch_dims", "num_heads"], _WHOLE)
-_OTHER_KINDS["qkv_hidden_sizes"] = _WHOLES
+_RELATIVES = ["ConvTranspose", "AveragePool", "Resize", "LSTM", "Gemm", "GatherND", "SoftmaxCrossEntropyLoss"]
+_RELATIVES += ["Dropout", "RotaryEmbedding", "LayerNormalization"]
+_OLD_RELATIVES = (("Split", 11), ("ReduceMean", 13), ("Upsample", 7), ("Slice", 1), ("Pad", 2), ("Reshape", 1))
 _NAMESAKES = ("Attention", "RotaryEmbedding")  # whose inputs differ in ONNX Runtime's domain
 
 
@@ -41,13 +40,13 @@ def _schemas(op_type: str, opset: int) -> list[defs.OpSchema]:
 
 def _attribute_kinds(schemas: Sequence[defs.OpSchema | None]) -> dict[str, str]:
     attributes = [attribute for schema in schemas if schema for attribute in schema.attributes.values()]
-    return {attribute.name: _KINDS[attribute.type.name] for attribute in attributes if attribute.type.name in _KINDS}
+    return {attribute.name: _KINDS[attribute.type] for attribute in attributes if attribute.type in _KINDS}
 
 
 @cache
 def _expected_kinds(op_type: str, opset: int | None) -> dict[str, str]:
-    relatives = [*(_schema(*old) for old in _RELATIVES_OF_OLD), *map(_schema, _RELATIVES)]
-    return _OTHER_KINDS | _attribute_kinds([*relatives, _schema(op_type), _schema(op_type, opset)])
+    relatives = [*(_schema(*old) for old in _OLD_RELATIVES), *map(_schema, _RELATIVES)]
+    return _attribute_kinds([*relatives, _schema(op_type), _schema(op_type, opset)])
 
 
 def _fitting_kinds(value: Any) -> tuple[str, ...]:
@@ -60,16 +59,17 @@ def _fitting_kinds(value: Any) -> tuple[str, ...]:
     return {int: (_WHOLES, _NUMBERS), float: (_NUMBERS,), str: (_TEXTS,)}[type(value[0])]
 
 
-def attribute_faults(node: SourceNode, attributes: Mapping[str, Any]) -> dict[str, str]:
-    """What is wrong with each attribute that no rule may read."""
-    faults = {}
-    for name, value in attributes.items():
-        expected = _expected_kinds(node.op_type, None if node.domain else node.opset).get(name, _NUMBER)
-        if expected not in (kinds := _fitting_kinds(value)):
-            faults[name] = f"is {kinds[0]}, but must be {expected}"
-        elif isinstance(value, tuple) and len(value) > max(MAX_LIST_LENGTH, len(node.outputs)):
-            faults[name] = f"lists {len(value):,} values, past the limit of {MAX_LIST_LENGTH:,}"
-    return faults
+def require_attribute_kind(node: SourceNode, name: str, value: Any, default: Any) -> None:
+    """Where no definition has the attribute, it is of the same kind as the rule's default, or else a number."""
+    like_default = {str: _TEXT, tuple: _NUMBERS, list: _NUMBERS}.get(type(default), _NUMBER)
+    expected = _expected_kinds(node.op_type, None if node.domain else node.opset).get(name, like_default)
+    if expected not in (kinds := _fitting_kinds(value)):
+        raise TilegradError(f"the attribute '{name}' is {kinds[0]}, but must be {expected}. Export the model again.")
+    if isinstance(value, tuple) and len(value) > max(MAX_LIST_LENGTH, len(node.outputs)):
+        raise TilegradError(
+            f"the attribute '{name}' lists {len(value):,} values, past the limit of {MAX_LIST_LENGTH:,}. "
+            "Export the model again."
+        )
 
 
 def _is_standard(node: SourceNode) -> bool:
