@@ -145,7 +145,8 @@ def _dimensions(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, int]:
                 f"Give it {len(declared)} {'axis' if len(declared) == 1 else 'axes'}."
             )
         for symbol, size in zip(declared, array.shape, strict=True):
-            if isinstance(symbol, str) and symbol in graph.dims and found.setdefault(symbol, size) == 0:
+            is_empty = isinstance(symbol, str) and symbol in graph.dims and found.setdefault(symbol, size) == 0
+            if is_empty and symbol == declared[0]:  # a cache may be empty, but not a batch
                 raise TilegradError(f"'{name}' has the shape {list(array.shape)}. Make {symbol} at least 1.")
     return {**graph.dims, **found}
 

@@ -18,6 +18,7 @@ from tilegrad.parser.importer import Importer
 from tilegrad.parser.optimizer import DEFAULT_LEARNING_RATE, Optimizer, add_optimizer
 from tilegrad.parser.parameters import (
     find_parameters,
+    find_quantized_operands,
     find_quantized_weights,
     find_statistics,
     find_weight_inputs,
@@ -70,7 +71,7 @@ class _Assembly:
         self.static = {name: np.array(value, self.source.inputs[name].dtype) for name, value in static_values.items()}
         self.dimensions = Dimensions(self.source, dims, {name: value.shape for name, value in self.static.items()})
         self.importer = Importer(self.source)
-        self.roles = self._known_roles()
+        self.roles, self.quantized = self._known_roles(), find_quantized_operands(self.source)
         stored = {**self.source.stored, **model.checkpoint.tensors}
         self.absences = {name: tensor.absence for name, tensor in stored.items() if tensor.value is None}
         self.fed = [name for name in self.source.inputs if name in self.static or name not in self.roles]
@@ -150,7 +151,7 @@ class _Assembly:
             )
             foldable = name not in self.roles and (stored.is_constant_node or is_scalar or not is_float(stored.dtype))
             tensor = Tensor(name, stored.shape, stored.dtype, self.roles.get(name, Role.INPUT))
-            self.importer.declare(tensor, stored.value, foldable)
+            self.importer.declare(tensor, stored.value, foldable and name not in self.quantized)
 
     def _declare_followers(self, node: SourceNode) -> None:
         known = self.importer.tensors
@@ -212,7 +213,7 @@ class _Assembly:
             name for name, tensor in source.stored.items() if not tensor.is_constant_node and name not in self.roles
         ]
         weights = {*find_parameters(graph, [name for name in stored if name not in foldable])}
-        weights.update(find_quantized_weights(graph, stored))
+        weights.update(find_quantized_weights(graph, stored), self.quantized)
         if not self.model.checkpoint.tensors:
             unknown = [name for name in self.fed if name not in self.static and source.inputs[name].is_static]
             weights.update(find_weight_inputs(graph, unknown, stores_weights=bool(weights) and not graph.trainable))

@@ -91,8 +91,10 @@ class Dimensions:
             if symbol not in symbols and not (owner in self.followers and axis.isdigit()):
                 remedy = nearest(str(symbol), symbols) if symbols else "Its shapes are fixed, so leave dims out."
                 raise TilegradError(f"dims names '{symbol}', which is not a dimension of this model. {remedy}")
-            if isinstance(size, bool) or not isinstance(size, Integral) or size <= 0:
-                raise TilegradError(f"dims gives {symbol}={size!r}. Give a whole number of at least 1.")
+            # A cache of keys and values starts empty. A batch cannot be.
+            least = int(any(shape[:1] == (symbol,) for shape in self.symbolic_shapes.values()))
+            if isinstance(size, bool) or not isinstance(size, Integral) or int(size) < least:
+                raise TilegradError(f"dims gives {symbol}={size!r}. Give a whole number of at least {least}.")
         return {symbol: int(size) for symbol, size in respelled.items()}
 
 

@@ -12,6 +12,7 @@ from tilegrad.parser.source import Source
 _NUMBERED = re.compile(r"[^.]*(\.\d+)*")  # PyTorch's `input.1`
 _WEIGHT_NAME = re.compile(r"\.\w*(weight|bias)\w*$")
 _STATISTIC_NAME = re.compile(r"[._](running|moving)_(mean|var|variance)$")
+_QUANTIZED_TYPE = re.compile(r"^(Conv|MatMul)Integer|^QLinear(Conv|MatMul)|^QGemm|^DequantizeLinear|QuantizeMatMul$")
 _STATISTICS_SLOTS = {"BatchNormalization": slice(3, 5), "BatchNormInternal": slice(3, 5)}
 
 
@@ -54,15 +55,22 @@ def find_quantized_weights(graph: Graph, candidates: Iterable[str]) -> list[str]
     return [n for n in narrow if any(OPERATORS[node.op].family is Family.PRODUCT for node, _ in uses.of(n))]
 
 
+def find_quantized_operands(source: Source) -> set[str]:
+    """The stored 8-bit matrices and filters that quantised operators read. Folding would widen them."""
+    read = {name for node in source.nodes if _QUANTIZED_TYPE.search(node.op_type) for name in node.inputs}
+    stored = {name: source.stored[name] for name in read if name in source.stored}
+    return {name for name, t in stored.items() if len(t.shape) > 1 and t.dtype.name in ("int8", "uint8")}
+
+
 def find_weight_inputs(graph: Graph, candidates: Iterable[str], stores_weights: bool) -> list[str]:
     """The weights among inputs of fixed shape. Data reaches products too, so the evidence has to be stronger."""
     uses, found = _Uses(graph), []
     for name in candidates:
         tensor, first = graph.tensors[name], graph.tensors[graph.inputs[0]]
-        if not tensor.rank or not is_float(tensor.dtype):
+        if not tensor.rank or not tensor.size or not is_float(tensor.dtype):
             continue
         # The keys and values of attention are second operands too, but have the batch axes of the first input.
-        batched = tensor.rank == first.rank > 2 and tensor.shape[0] == first.shape[0]
+        batched = (tensor.rank > 3 or tensor.rank == first.rank > 2) and tensor.shape[:1] == first.shape[:1]
         used_as_weight = any(
             (slot > 0 or OPERATORS[node.op].family is not Family.PRODUCT) and (not batched or "Conv" in node.op_type)
             for node, slot in uses.of(name)

@@ -18,6 +18,7 @@ from tilegrad.ops.limits import require_node_count
 from tilegrad.ops.lowering import OWN_DOMAIN
 from tilegrad.parser.external import ExternalData
 from tilegrad.parser.files import read_bytes, refuse_other_formats, require_file
+from tilegrad.parser.filled_weights import without_filled_weights
 from tilegrad.parser.functions import Function, Inliner, Reference
 from tilegrad.parser.saved import require_known_version
 from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming, sort_nodes, text, unique_names
@@ -69,6 +70,7 @@ def read_model(model: ModelProto, label: str, name: str, external: ExternalData)
     outputs = tuple(dict.fromkeys(text(value.name) for value in graph.output))
     used = {*outputs, *(tensor for node in nodes for tensor in node.inputs)}
     _add_initializers(stored, graph, used, external)
+    nodes = without_filled_weights(nodes, stored)
     initializers = {text(tensor.name) for tensor in graph.initializer}
     fed = {text(value.name): value for value in graph.input if text(value.name) not in initializers}
     if clashes := [tensor for tensor in fed if tensor in stored or not tensor]:
