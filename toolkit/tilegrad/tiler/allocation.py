@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilegrad.accelerator.records import Accelerator
@@ -42,6 +43,23 @@ class Allocator:
         )
         self._small_update_bytes = min(_SMALL_UPDATE_BYTES, sum(weights) * _SMALL_UPDATE_SHARE)
         self._load_cycles = [0.0] * len(accelerator.cores)
+
+    def require_few_pinned_tiles(self, groups: Sequence[Group]) -> None:
+        """Refuse a mapping that asks for too many tiles before any is cut."""
+        if not self.pins.strategy.pins:
+            return
+        counts = [
+            max(math.prod(self._pinned_parts(group, pool) or ()) for pool in pools)
+            if (pools := self.fuser.pools_for(group.nodes))
+            else 0
+            for group in groups
+        ]
+        if sum(counts) > MAX_PINNED_TILES:
+            finest = groups[counts.index(max(counts))].main.source
+            raise TilegradError(
+                f"The mapping cuts the step into {sum(counts):,} tiles; the limit is {MAX_PINNED_TILES:,}. "
+                f"{finest} has the most, {max(counts):,}. Use sub_tiles for the finer cuts."
+            )
 
     def add(self, group: Group) -> None:
         self.place(group, self._split(group, None))
@@ -98,7 +116,7 @@ class Allocator:
         """Nothing waits for an update, so where the links bound the step, small ones go whole to one core each."""
         if group.nodes[0].phase is not Phase.OPTIMIZER or self.fuser.compute_weight >= 1:
             return False
-        largest = max(self.layout.tensors[name].size_bytes for name in (*group.reads, *group.writes))
+        largest = max((self.layout.tensors[name].size_bytes for name in (*group.reads, *group.writes)), default=0)
         return largest <= min(self._small_update_bytes, max(min(pool.capacity_bytes) for pool in pools) / 12)
 
     def _pinned_parts(self, group: Group, pool: Pool) -> tuple[int, ...] | None:
@@ -117,11 +135,6 @@ class Allocator:
             raise TilegradError(
                 f"The mapping's entry '{key}' splits the reduction {summed[0]} of {group.main.source}, but "
                 f"{group.nodes[-1].source}, in the same group, needs the whole sum. Split another loop, or the group."
-            )
-        if math.prod(parts) > MAX_PINNED_TILES:
-            raise TilegradError(
-                f"The mapping's entry '{key}' cuts {group.main.source} into {math.prod(parts):,} tiles; the limit is "
-                f"{MAX_PINNED_TILES:,}. Use sub_tiles for the finer cuts."
             )
         return parts
 

@@ -16,7 +16,7 @@ from tilegrad.ops import Family
 from tilegrad.tiler.pattern import Pattern
 
 DEFAULT = "default"
-MAX_PINNED_TILES = 1_000_000
+MAX_PINNED_TILES = 500_000  # in a step
 Counts = tuple[tuple[str, int | None], ...]  # (loop, count); None is "as many as there are"
 
 

@@ -37,7 +37,9 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
     )
     fuser = Fuser(graph, layout, order, accelerator, pins, weight)
     allocator, stacker = Allocator(accelerator, fuser), Stacker(fuser)
-    for stack in stacker.stacks(fuser.groups()):
+    groups = fuser.groups()
+    allocator.require_few_pinned_tiles(groups)
+    for stack in stacker.stacks(groups):
         allocator.add_stack(stack, stacker)
     pins.check_all_honoured()
     waves = tuple(allocator.cutter.waves)
