@@ -155,7 +155,9 @@ def _remainder_gradient(back: Backward) -> Gradients:
 
 
 define(Elementwise("mod", lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b), _remainder_gradient, 4))
-lowers("Mod")(lambda call: call.builder.add("mod", *same_type(call.all_inputs()), fmod=bool(call.attr("fmod", 0))))
+lowers("Mod")(
+    lambda call: call.builder.add("mod", *same_type([call.input(0), call.input(1)]), fmod=bool(call.attr("fmod", 0)))
+)
 
 
 def _power(x: Array, exponent: float) -> Any:
@@ -317,7 +319,7 @@ def _lower_is_inf(call: Call) -> Tensor:
 @lowers("BitShift")
 def _lower_bit_shift(call: Call) -> Tensor:
     require_choice("direction", call.attr("direction"), ("LEFT", "RIGHT"))
-    return call.builder.add("shift", *same_type(call.all_inputs()), left=call.attr("direction") == "LEFT")
+    return call.builder.add("shift", *same_type([call.input(0), call.input(1)]), left=call.attr("direction") == "LEFT")
 
 
 def _cast_gradient(back: Backward) -> Gradients:

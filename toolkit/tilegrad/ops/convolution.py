@@ -219,7 +219,7 @@ def conv(
 
 def _taps(call: Call, x: Tensor, weight: Tensor) -> Shape:
     taps = weight.shape[2:]
-    if x.rank != weight.rank or not taps:
+    if x.rank != weight.rank or not taps or 0 in taps:
         raise TilegradError(f"a weight of {list(weight.shape)} does not suit an input of {list(x.shape)}.")
     if tuple(call.attr("kernel_shape", None) or taps) != taps:
         raise TilegradError(

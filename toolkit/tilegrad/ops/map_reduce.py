@@ -109,6 +109,8 @@ class Reduction(_Broadcasting):
 
     def infer(self, attrs: Attrs, inputs: Sequence[Tensor]) -> Sequence[Signature]:
         shape = broadcast_shape(*(tensor.shape for tensor in inputs))
+        if any(not 0 <= axis < len(shape) for axis in attrs["axes"]):
+            raise TilegradError(f"{list(shape)} lacks some of the axes {list(attrs['axes'])} that are to be reduced.")
         reduced = tuple(1 if axis in attrs["axes"] else size for axis, size in enumerate(shape))
         return [(reduced, dtype) for dtype in self.dtypes(attrs, inputs)]
 

@@ -89,6 +89,11 @@ def _gradients(call: Call, operands: tuple[Tensor, Tensor, Tensor, Tensor], axes
     call.asked.update(("epsilon", "stash_type"))  # both have gone into the saved statistics
     needed = (call.wants(0), False, False, call.wants(1), call.wants(2))
     attrs, gradient = {"axes": axes, "centered": centered}, call.input(0)
+    if gradient.shape != operands[0].shape or broadcast_shape(gradient.shape, operands[3].shape) != gradient.shape:
+        raise TilegradError(
+            f"a gradient of {list(gradient.shape)} does not suit an input of {list(operands[0].shape)} with a scale of "
+            f"{list(operands[3].shape)}."
+        )
     back = Backward(call.builder, attrs, (*operands, operands[-1]), (gradient,), (gradient,), needed)
     to_x, _, _, to_scale, to_bias = standardize_backward(back)
     return [to_x, to_scale, to_bias]

@@ -105,7 +105,7 @@ class Operator:
         try:
             with np.errstate(all="ignore"):
                 results = self.kernel(tile, *arrays)
-        except TypeError as error:  # models that are made for costing give integers to any operator
+        except (OverflowError, TypeError) as error:  # models that are made for costing give integers to any operator
             if all(is_float(tensor.dtype) for tensor in tile.inputs):
                 raise
             types = ", ".join(tensor.dtype.name for tensor in tile.inputs)

@@ -283,6 +283,8 @@ def _max_pool(call: Call) -> Sequence[Tensor]:
 
 @lowers("MaxPoolGrad")
 def _max_pool_grad(call: Call) -> Tensor:
+    if call.input(1).dtype != np.int64:
+        raise TilegradError(f"its indices are {call.input(1).dtype}, but must be int64. Export the model again.")
     return call.builder.add("max_pool_gradient", call.input(0), call.input(1), **_max_attrs(call, _pooled_shape(call)))
 
 
