@@ -14,11 +14,13 @@ test: .venv/.installed
 test-wheel: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/check_wheel.py $(ARGS)
 
-# The tests, with each dependency at exactly its lower bound.
+# The tests, with each dependency at exactly its lower bound. Left out are those that take their expected values from
+# onnx itself, which has corrected many of them since.
+FROM_ONNX := tests/test_onnx_suite.py tests/test_ops_structured.py::test_operator
 test-oldest: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python 3.11 build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode --resolution lowest-direct --editable '.[test]'
-	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest -n 2 $(FROM_ONNX:%=--deselect=%) $(ARGS)
 
 lab: .venv/.installed
 	$(BIN)/tilegrad lab $(ARGS)

@@ -62,6 +62,8 @@ def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
     recipe, huge = tmp_path / "mine.yaml", tmp_path / "huge.onnx"
     recipe.write_text("model: mlp\ndims: {batch: 512}\noptimizer: {kind: sgd}\n")
     huge.write_bytes(bytes(MAX_UPLOAD_BYTES + 2**21))
+    (tmp_path / "other.yaml").write_text("model: mlp\ndims: {batch: 2}\n")
+    (tmp_path / "explorer.ipynb").write_text("a user's file, which is not to be run")
     alert, details = page.locator(".widget-html [role=alert]"), page.locator(".tilegrad-details")
     with front_end(page, tmp_path):
         expect_result(tg.analyze("mlp", "edge_npu"))
@@ -92,14 +94,7 @@ def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
         expect(alert).to_contain_text("absent.onnx")
         expect_result(faster)
 
-
-def test_the_page_reads_paths_from_the_shells_folder_and_runs_nothing_there(page, tmp_path):
-    folder = tmp_path / "l'été 1"
-    folder.mkdir()
-    (folder / "explorer.ipynb").write_text("not ours")
-    (folder / "mine.yaml").write_text("model: mlp\ndims: {batch: 2}\n")
-    with explorer_in_voila(page, folder):
-        path = page.get_by_placeholder("an .onnx file")
-        path.fill("mine.yaml")
+        # The page's paths start from the shell's folder, and a notebook's from its own.
+        path.fill("other.yaml" if front_end is explorer_in_voila else "../other.yaml")
         path.press("Enter")
-        expect(page.locator(".tilegrad-summary")).to_contain_text("mine on edge_npu")
+        expect(page.locator(".tilegrad-summary")).to_contain_text("other on edge_npu")

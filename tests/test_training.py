@@ -300,7 +300,7 @@ def test_every_primitive_has_a_gradient_rule_or_a_reason():
         inherited = type(operator).gradient.__qualname__ in ("Elementwise.gradient", "Reduction.gradient")
         return operator.derivative is None if inherited else type(operator).gradient is Operator.gradient
 
-    builtin = {name: op for name, op in OPERATORS.items() if type(op).__module__.startswith("tilegrad.ops.")}
+    builtin = {name: op for name, op in OPERATORS.items() if not name.startswith("user:")}
     lacking = {name for name, operator in builtin.items() if lacks_rule(operator)}
     # There are no second derivatives, so what only backward passes and optimizers use needs no rule.
     lacking = {name for name in lacking if not name.endswith(("_grad", "_gradient", "_update"))}

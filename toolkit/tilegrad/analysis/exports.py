@@ -95,7 +95,8 @@ def _as_parquet(table: pd.DataFrame) -> bytes:
     if not table.columns.is_unique:
         twice = table.columns[table.columns.duplicated()][0]
         raise TilegradError(f"The table has two columns named '{twice}', which Parquet cannot hold. Rename one.")
-    mixed = [name for name in table if table[name].dtype == object]  # Parquet wants one type a column
+    # Parquet wants one type a column. Before pandas 3, plain text is an object too.
+    mixed = [name for name in table if table[name].dtype == object and not pd.api.types.is_string_dtype(table[name])]
     return table.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
 
 
