@@ -16,7 +16,6 @@ from tilegrad.backend.feeding import Batch, require_graph
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.arguments import whole_number
-from tilegrad.plots.gradients import gradient_histogram
 from tilegrad.plots.loss_scale import loss_scale_plot
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 from tilegrad.widgets.figures import figure_widget
@@ -135,7 +134,7 @@ class NumericsView(View):
         finally:
             # A new widget, since a front end that is still loading can lose an update.
             self._replace_figures(figure())
-        self.histogram = figure_widget(gradient_histogram(trainer, batch))
+        self.histogram = figure_widget(trainer.gradient_histogram(batch))
         self._figures.children = [self.trace, self.histogram]
         self.errors.value = _errors_html(trainer_errors(trainer, batch))
         self.status.value = _outcome_html(trainer.history, reference.history.head(steps))
