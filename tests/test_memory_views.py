@@ -13,6 +13,7 @@ from made_results import empty_result, repeated_result, small_result
 from support import ROOT
 from tilegrad.cli import main
 from tilegrad.plots.addresses import address_blocks
+from tilegrad.widgets import MemoryView
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def test_a_buffer_is_drawn_at_its_cycles_and_addresses_and_its_name_stays_text()
     assert (bar.base, bar.x, bar.y, bar.width) == ((24,), (20,), (160,), (64,))
     assert "&lt;i&gt;dw" in bar.hovertext[0]
     assert address_blocks(result, "sram1", (40, 52)).buffer.tolist() == [6, 7]
-    view = tg.MemoryView(result)
+    view = MemoryView(result)
     view.memory_choice.value = "sram1"
     assert "&lt;i&gt;dw" in view.table.value
 
@@ -54,7 +55,7 @@ def test_many_buffers_are_merged_with_none_lost_and_refined_on_zoom():
     assert (blocks["count"].sum(), blocks.top_bytes.max()) == (50_000, 192)
     areas = (blocks.end_cycle - blocks.start_cycle) * (blocks.top_bytes - blocks.offset_bytes) * blocks.filled_share
     assert areas.sum() == pytest.approx(12_500 * (64 * 20 + 32 * 16 + 64 * 20 + 64 * 8))
-    view = tg.MemoryView(result)
+    view = MemoryView(result)
     view.memory_choice.value = "sram1"
     assert len(view.map.to_json()) < 2_000_000
     view.map.layout.xaxis.range = (52, 104)
@@ -62,7 +63,7 @@ def test_many_buffers_are_merged_with_none_lost_and_refined_on_zoom():
 
 
 def test_a_result_with_no_buffers_is_shown_empty():
-    view = tg.MemoryView({"a": empty_result(), "b": empty_result()})
+    view = MemoryView({"a": empty_result(), "b": empty_result()})
     assert (len(view.live), view.map.data) == (0, ())
 
 
@@ -85,7 +86,7 @@ def test_the_bars_of_a_peak_add_up_to_it():
         (lambda: tg.budget_curve("mlp", "edge_npu", []), "a list"),
         (lambda: tg.budget_curve("mlp", "edge_npu", fuson="off"), "'fusion'"),
         (lambda: tg.budget_plot(pd.DataFrame()), "budget_curve"),
-        (lambda: tg.MemoryView({}), "one or more"),
+        (lambda: MemoryView({}), "one or more"),
     ],
 )
 def test_bad_arguments_are_explained(call, said):

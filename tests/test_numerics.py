@@ -9,7 +9,7 @@ import pytest
 import tilegrad as tg
 from support import ROOT
 from tilegrad.analysis.numerics import FATES, FORMATS, FormatRange
-from tilegrad.widgets import numerics_view
+from tilegrad.widgets import NumericsView, numerics_view
 
 SMALL_GPT2 = {
     "model": "gpt2",
@@ -133,7 +133,7 @@ def test_the_reference_follows_the_weights_the_dropout_masks_and_the_batch_size(
     errors = numerics_view.trainer_errors(trainer, batch).set_index("tensor")
     assert 0 < errors.relative_error["logits"] < most_error
     assert 0 < errors.relative_error[step.gradients["transformer.wte.weight"]] < most_error
-    merged = tg.gradient_histogram(trainer, batch, max_rows=5)
+    merged = trainer.gradient_histogram(batch, max_rows=5)
     assert len(merged.layout.yaxis.ticktext) == 5
     assert sum(sum(trace.customdata) for trace in merged.data) == tg.gradient_exponents(trainer, batch)["count"].sum()
 
@@ -160,9 +160,9 @@ def test_a_trainer_can_be_drawn_before_its_first_step(by_hand):
         (lambda step, batch: tg.loss_scale_plot({"a": step}), "'a' is a Graph"),
         (lambda step, batch: tg.loss_scale_plot(pd.DataFrame({"step": [0]})), "lacks loss, scale, skipped"),
         (lambda step, batch: tg.precision_errors(step, batch, "int8"), "precision='int8'"),
-        (lambda step, batch: tg.gradient_histogram(step, batch), "not a Graph"),
-        (lambda step, batch: tg.NumericsView(step, []), "gives no batch"),
-        (lambda step, batch: tg.NumericsView(step, batch, log2_scale=1024), "the exponent"),
+        (lambda step, batch: tg.gradient_exponents(step, batch), "not a Graph"),
+        (lambda step, batch: NumericsView(step, []), "gives no batch"),
+        (lambda step, batch: NumericsView(step, batch, log2_scale=1024), "the exponent"),
     ],
 )
 def test_bad_input_is_explained(by_hand, call, message):
@@ -178,7 +178,7 @@ def test_the_view_draws_as_it_trains_and_follows_its_controls(lesson, monkeypatc
         drawn.append(len(view.trace.data[0].x) + len(view.trace.data[4].x))
         return lesson["batch"]
 
-    view = tg.NumericsView(lesson["step"], batches, steps=3, scaling="static", log2_scale=36, start=False)
+    view = NumericsView(lesson["step"], batches, steps=3, scaling="static", log2_scale=36, start=False)
     view.train()
     assert drawn == [0, 2, 4]
     assert "3 were skipped" in view.status.value
@@ -189,7 +189,7 @@ def test_the_view_draws_as_it_trains_and_follows_its_controls(lesson, monkeypatc
 
 def test_the_view_shows_a_fault_and_recovers(by_hand):
     step, batch = by_hand
-    view = tg.NumericsView(step, batch | {"x": [[1e6, 0.0, 0.0, 0.0]]}, steps=1)
+    view = NumericsView(step, batch | {"x": [[1e6, 0.0, 0.0, 0.0]]}, steps=1)
     assert 'role="alert"' in view.status.value and "cannot help" in view.error
     view.precision.value = "bf16"
     assert (view.error, len(view.trainer.history)) == (None, 1)

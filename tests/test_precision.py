@@ -168,7 +168,7 @@ def test_micro_batches_accumulate_in_fp32():
     np.testing.assert_allclose(new_state(step, batch)["w.master"], new_state(linear_step(), BATCH)["w"], atol=1e-3)
 
 
-@pytest.mark.parametrize("policy", [{"MatMul": "fp32", "last": "half"}, tg.PrecisionPolicy({"fir*": "fp32"})])
+@pytest.mark.parametrize("policy", [{"MatMul": "fp32", "last": "half"}, {"fir*": "fp32"}])
 def test_a_policy_covers_a_node_and_its_gradient(policy):
     graph = model("[first] h = MatMul(x, w) [last] y = MatMul(h, v)", v=np.eye(4))
     step = tg.with_precision(tg.make_training(graph, "mse"), "fp16", policy)

@@ -24,7 +24,7 @@ CALLS = {
     tg.with_recomputation: {"step": STEP, "tensors": []},
     tg.evaluation_graph: {"step": STEP},
     tg.register_operator: {"op_type": "Tried", "kernel": np.sin, "domain": "arguments"},
-    **{kind: {} for kind in (tg.SGD, tg.Adam, tg.AdamW, tg.LAMB, tg.PrecisionPolicy)},
+    **{kind: {} for kind in (tg.SGD, tg.Adam, tg.AdamW, tg.LAMB)},
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilegrad.errors import TilegradError, TilegradWarning
 
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from tilegrad.memory.packing import pack
     from tilegrad.ops.custom import register_operator
     from tilegrad.parser import save_onnx
-    from tilegrad.plots.gradients import gradient_histogram
     from tilegrad.plots.images import save_figure
     from tilegrad.plots.loss_scale import loss_scale_plot
     from tilegrad.plots.studies import heatmap_plot, pareto_front, pareto_plot
@@ -38,8 +37,9 @@ if TYPE_CHECKING:
     from tilegrad.sweeps import sweep
     from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, evaluation_graph, make_training, with_recomputation
     from tilegrad.training.precision import with_precision
-    from tilegrad.training.precision_policy import PrecisionPolicy
-    from tilegrad.widgets import Explorer, MemoryView, NumericsView
+    from tilegrad.widgets import Explorer
+
+    __version__: str
 
 # Names load on first use, so that `tilegrad --help` waits for neither onnx nor pandas.
 _HOMES = {
@@ -50,9 +50,6 @@ _HOMES = {
     "Graph": "graph",
     "LAMB": "training",
     "LossScale": "backend",
-    "MemoryView": "widgets",
-    "NumericsView": "widgets",
-    "PrecisionPolicy": "training.precision_policy",
     "Result": "analysis.result",
     "SGD": "training",
     "Trainer": "backend",
@@ -67,7 +64,6 @@ _HOMES = {
     "compare_planners": "analysis.planners",
     "evaluation_graph": "training",
     "gradient_exponents": "analysis.numerics",
-    "gradient_histogram": "plots.gradients",
     "heatmap_plot": "plots.studies",
     "kernel_residuals": "analysis.calibration",
     "largest_batch": "analysis.batch_size",
@@ -107,9 +103,6 @@ __all__ = [
     "Explorer",
     "Graph",
     "LossScale",
-    "MemoryView",
-    "NumericsView",
-    "PrecisionPolicy",
     "Result",
     "TilegradError",
     "TilegradWarning",
@@ -125,7 +118,6 @@ __all__ = [
     "compare_planners",
     "evaluation_graph",
     "gradient_exponents",
-    "gradient_histogram",
     "heatmap_plot",
     "kernel_residuals",
     "largest_batch",
@@ -157,13 +149,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tilegrad' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"tilegrad.{_HOMES[name]}"), name)
-    globals()[name] = value
-    return value
-
-
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("tilegrad")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tilegrad' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"tilegrad.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -31,9 +31,7 @@ class _Version(argparse.Action):
     """Argparse's own action wants the version beforehand, and looking it up takes longer than `--help` does."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_ignored: Any, **_also_ignored: Any) -> NoReturn:
-        from importlib.metadata import version
-
-        print("tilegrad", version("tilegrad"))
+        print("tilegrad", tg.__version__)
         parser.exit()
 
 

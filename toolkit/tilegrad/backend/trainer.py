@@ -178,11 +178,11 @@ class Trainer:
 
         return loss_scale_plot(self)
 
-    def gradient_histogram(self, batch: Batch, precision: str | None = None) -> go.Figure:
+    def gradient_histogram(self, batch: Batch, precision: str | None = None, *, max_rows: int = 32) -> go.Figure:
         """Each layer's FP32 gradients times `scale`, against the range of the step's format or of `precision`."""
         from tilegrad.plots.gradients import gradient_histogram
 
-        return gradient_histogram(self, batch, precision)
+        return gradient_histogram(self, batch, precision, max_rows=max_rows)
 
     def __repr__(self) -> str:
         graph = self._graph

@@ -17,9 +17,7 @@ from tilegrad.plots.style import FATE_COLOURS, frame, plain
 _LEGEND = {"flushed": "flushed to zero", "subnormal": "subnormal", "normal": "normal", "overflow": "overflows"}
 
 
-def gradient_histogram(
-    trainer: Trainer, batch: Batch, precision: str | None = None, *, max_rows: int = 32
-) -> go.Figure:
+def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None, max_rows: int) -> go.Figure:
     """A histogram of gradient exponents for each layer, from the loss down, over the format's ranges.
 
     It draws FP32's values times the trainer's scale, so it shows what the format loses. `precision` defaults to the
@@ -28,7 +26,7 @@ def gradient_histogram(
     >>> import numpy as np
     >>> import tilegrad as tg
     >>> batch = {"input": np.ones((2, 784), np.float32), "labels": [3, 5]}
-    >>> gradient_histogram(tg.Trainer(tg.load_workload("mlp")), batch, "fp16").layout.yaxis.ticktext[:2]
+    >>> tg.Trainer(tg.load_workload("mlp")).gradient_histogram(batch, "fp16").layout.yaxis.ticktext[:2]
     ('loss', 'fc3')
     """
     max_rows = whole_number("max_rows", max_rows, least=1)

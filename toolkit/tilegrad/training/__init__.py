@@ -5,7 +5,6 @@ from tilegrad.training.evaluation import evaluation_graph
 from tilegrad.training.lora import add_lora
 from tilegrad.training.optimizers import LAMB, SGD, Adam, AdamW, Optimizer
 from tilegrad.training.precision import with_precision
-from tilegrad.training.precision_policy import PrecisionPolicy
 from tilegrad.training.recomputation import with_recomputation
 from tilegrad.training.step import make_training
 
@@ -15,7 +14,6 @@ __all__ = [
     "Adam",
     "AdamW",
     "Optimizer",
-    "PrecisionPolicy",
     "add_lora",
     "evaluation_graph",
     "make_training",

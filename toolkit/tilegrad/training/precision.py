@@ -28,7 +28,7 @@ _ORIGINALS: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 def with_precision(
     step: Graph,
     precision: str,
-    policy: PrecisionPolicy | Mapping[str, str] | None = None,
+    policy: Mapping[str, str] | None = None,
     *,
     loss_scaling: bool = True,
 ) -> Graph:
@@ -47,14 +47,14 @@ def with_precision(
     require_graph("with_precision", step)
     require_choice("precision", precision, PRECISIONS)
     loss_scaling = checked_flag("loss_scaling", loss_scaling)
-    policy = policy if isinstance(policy, PrecisionPolicy) else PrecisionPolicy(policy)
-    if policy.rules and precision not in _HALF_TYPES:
+    exceptions = PrecisionPolicy(policy)
+    if exceptions.rules and precision not in _HALF_TYPES:
         raise TilegradError(f"A policy applies to 'fp16' and 'bf16', not to precision={precision!r}. Leave it out.")
-    conversion = Conversion(precision, policy, loss_scaling)
+    conversion = Conversion(precision, exceptions, loss_scaling)
     if precision == step.precision and conversion == conversion_of(step) and precision != "fp32":
         return step
     original = _original(step)
-    policy.require_fit(original, precision)
+    exceptions.require_fit(original, precision)
     converted = conversion(original)
     if converted is not original:
         _ORIGINALS[converted] = original

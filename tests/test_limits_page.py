@@ -1,0 +1,39 @@
+"""docs/limits.md gives the figures that the code enforces."""
+
+import pkgutil
+import re
+
+from support import ROOT
+
+# In the order of the page's rows; each stands for tilegrad.MODULE.MAX_NAME.
+LIMITS = """
+parser.files:FILE_BYTES parser.checkpoint:CHECKPOINT_TENSORS ops.limits:NODES parser.functions:FUNCTION_DEPTH
+ops.limits:RANK ops.limits:ELEMENTS ops.builder:EVALUATED_ELEMENTS ops.limits:CONSTANT_BYTES
+ops.limits:FOLDING_OPERATIONS ops.limits:LIST_LENGTH ops.limits:TABLE_ELEMENTS ops.limits:STRIDE
+ops.limits:PADDING_RATIO ops.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
+
+files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
+files.quantities:COUNT files.quantities:SIZE_BYTES files.table:TABLE_ROWS files.table:TABLE_COLUMNS
+files.table:TABLE_CELLS files.paths:PATH_CHARACTERS
+
+accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANNELS accelerator.assembly:BUS_MEMBERS
+accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assembly:LEVELS accelerator.assembly:PORTS
+accelerator.native_schema:NAME_CHARACTERS
+
+scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES sweeps.grids:POINTS
+analysis.verification:REPLAY_BYTES analysis.verification:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
+files.archives:EXPANSION analysis.stored_tables:TEXT_CHARACTERS sweeps.store:POINT_BYTES
+"""
+
+
+def amount(text):
+    if text.startswith("2^"):
+        return 2 ** int(text[2:])
+    number, _, unit = text.partition(" ")
+    return int(number.replace(",", "")) * {"": 1, "MiB": 2**20, "GiB": 2**30}[unit]
+
+
+def test_the_page_states_the_limits_in_the_code():
+    rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/limits.md").read_text(encoding="utf-8"), re.MULTILINE)
+    for (label, stated), name in zip(rows, LIMITS.split(), strict=True):
+        assert amount(stated) == pkgutil.resolve_name(f"tilegrad.{name.replace(':', ':MAX_')}"), label
