@@ -10,8 +10,8 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import COLUMNS, Result
-from tilegrad.errors import TilegradError, listing
+from tilegrad.analysis.result import COLUMNS, Result, require_result
+from tilegrad.errors import listing
 
 _SHOWN_PER_RULE = 20
 _ROUNDING = 1 + 1e-9  # rates are floats
@@ -39,8 +39,7 @@ def audit(result: Result) -> list[str]:
     >>> tg.audit(result)[0].split(":")[0]
     'core overlap'
     """
-    if not isinstance(result, Result):
-        raise TilegradError(f"audit takes the result of tilegrad.analyze, not a {type(result).__name__}.")
+    require_result("audit", result)
     # A stage relies on those before it: there is no sense in joining tables whose keys are broken.
     stages = (
         (_malformed,),

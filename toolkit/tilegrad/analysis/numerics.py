@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from tilegrad.backend import LossScale, Trainer
-from tilegrad.backend.feeding import Batch, bind, require_graph
+from tilegrad.backend.feeding import Batch, bind, require_runnable
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Graph, Node, Phase, Role, is_float
 from tilegrad.ops import OPERATORS
@@ -108,7 +108,7 @@ def precision_errors(
     >>> bool(errors.set_index("tensor").relative_error["logits"] < 0.01)
     True
     """
-    require_graph(step, "precision_errors")
+    require_runnable("precision_errors", step)
     require_choice("precision", precision, FORMATS)
     return trainer_errors(Trainer(at_precision(step, precision), loss_scale=loss_scale), batch)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from numbers import Real
 
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.files import parse_size
+from tilegrad.files.quantities import MAX_SIZE_BYTES
 from tilegrad.graph import Graph, Node, Phase
 
 
@@ -17,8 +17,8 @@ def size_bytes(argument: str, size: float | str) -> int:
             return int(parse_size(size))
         except TilegradError as error:
             raise TilegradError(f"{argument}={size!r}: {error}") from None
-    if isinstance(size, bool) or not isinstance(size, Real) or not 1 <= size < math.inf:
-        raise TilegradError(f"{argument}={size!r} is not a size. Give bytes, 1 or more, or text like '2 GiB'.")
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1 <= size <= MAX_SIZE_BYTES:
+        raise TilegradError(f"{argument}={size!r} is not a size. Give bytes from 1 to 2^62, or text like '2 GiB'.")
     return int(size)
 
 

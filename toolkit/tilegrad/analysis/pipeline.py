@@ -7,7 +7,6 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from numbers import Integral
 
 from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.analysis.budget import Planned, within_budget
@@ -17,6 +16,7 @@ from tilegrad.analysis.result import Result
 from tilegrad.analysis.search import OBJECTIVES, Search
 from tilegrad.analysis.tables import tabulate
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
+from tilegrad.arguments import checked_flag, checked_integer
 from tilegrad.errors import TilegradError, TilegradWarning, nearest, require_choice
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
@@ -53,8 +53,7 @@ def analyze(
     """
     require_choice("effort", effort, ("quick", "thorough"))
     require_choice("objective", objective, OBJECTIVES)
-    if not isinstance(seed, Integral):
-        raise TilegradError(f"seed={seed!r} is not a whole number.")
+    seed, progress = checked_integer("seed", seed), checked_flag("progress", progress)
     budget = None if memory_budget is None else size_bytes("memory_budget", memory_budget)
     # An analysis makes millions of small objects and few cycles, so looking for cycles would take a third of it. The
     # pause is no context manager, as an interrupt could fall between that and its cleanup.
@@ -71,7 +70,7 @@ def analyze(
 
         planned = Planned(graph, plan(graph)) if budget is None else within_budget(graph, budget, plan, strategy)
         if effort == "thorough":
-            planned.search.thorough(int(seed), budget, progress)
+            planned.search.thorough(seed, budget, progress)
         return _result(planned.search.best, planned.step)
     finally:
         if was_collecting:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result
-from tilegrad.errors import TilegradError
+from tilegrad.analysis.result import Result, require_result
 from tilegrad.graph import Array
 from tilegrad.memory.packing import PLANNERS, pack
 from tilegrad.memory.problem import in_sections
@@ -21,8 +20,7 @@ def compare_planners(result: Result, *, alignment: int = 1) -> pd.DataFrame:
     >>> tg.compare_planners(tg.analyze("mlp", "edge_npu")).planner.tolist()
     ['skyline', 'bump', 'first_fit', 'largest_first']
     """
-    if not isinstance(result, Result):
-        raise TilegradError(f"compare_planners takes what tilegrad.analyze returns, not a {type(result).__name__}.")
+    require_result("compare_planners", result)
     lower, upper, size = _offchip_lifetimes(result)
     offsets = [pack(lower, upper, size, alignment=alignment, planner=planner) for planner in PLANNERS]
     problem = in_sections(lower, upper, -(-size // alignment) * alignment)

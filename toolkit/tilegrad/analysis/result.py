@@ -212,3 +212,8 @@ def measured_advice(result: Result) -> tuple[str, pd.DataFrame] | None:
         if "trials" in vars(explanation):
             return explanation.advice, explanation.trials
     return result._saved.advice
+
+
+def require_result(caller: str, result: object) -> None:
+    if not isinstance(result, Result):
+        raise TilegradError(f"{caller} takes what tilegrad.analyze returns, not a {type(result).__name__}.")

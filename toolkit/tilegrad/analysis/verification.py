@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result
+from tilegrad.analysis.result import Result, require_result
+from tilegrad.arguments import checked_integer
 from tilegrad.backend.feeding import Batch, bind, micro_batches_of
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes
@@ -16,7 +17,6 @@ from tilegrad.graph import Array, Graph
 from tilegrad.replay import Difference, Placement, Timing, compare, replay, starting_values
 from tilegrad.scheduler import Schedule
 from tilegrad.training import micro_batch_name
-from tilegrad.training.arguments import checked_integer
 
 MAX_REPLAY_BYTES = 4 << 30
 MAX_REPLAY_STEPS = 5_000_000
@@ -85,8 +85,7 @@ def _when(difference: Difference, timing: Timing, disturbed: set[int]) -> tuple[
 
 
 def _runnable(result: Result) -> Schedule:
-    if not isinstance(result, Result):
-        raise TilegradError(f"verify takes the result of tilegrad.analyze, not a {type(result).__name__}.")
+    require_result("verify", result)
     schedule = result.schedule
     if not isinstance(schedule, Schedule):
         raise TilegradError(

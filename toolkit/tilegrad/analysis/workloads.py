@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilegrad.analysis.recipes import RECIPE_SUFFIXES, load_recipe, with_overrides
+from tilegrad.arguments import checked_flag
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
 from tilegrad.files import locate_or_bundled
@@ -42,6 +43,7 @@ def load_workload(source: WorkloadSource, dims: Mapping[str, int] | None = None,
     """
     if dims is not None and not isinstance(dims, Mapping):
         raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
+    simplify = checked_flag("simplify", simplify)
     if isinstance(source, Graph):
         if dims and source.origin is None:
             raise TilegradError(f"{source.name} has no symbolic dimensions to bind.")

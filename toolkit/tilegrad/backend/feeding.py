@@ -18,7 +18,7 @@ _VARIANTS_PER_GRAPH = 16
 _VARIANTS: WeakKeyDictionary[Graph, dict[Hashable, Graph]] = WeakKeyDictionary()
 
 
-def require_graph(graph: object, caller: str) -> None:
+def require_runnable(caller: str, graph: object) -> None:
     if not isinstance(graph, Graph):
         raise TilegradError(f"{caller} takes a graph, not a {type(graph).__name__}. Make one with tg.load_workload.")
     if graph.precision in ("tf32", "int8"):

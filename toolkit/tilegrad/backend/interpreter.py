@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tilegrad.backend.feeding import Batch, bind, require_graph, state_names
+from tilegrad.backend.feeding import Batch, bind, require_runnable, state_names
 from tilegrad.backend.plan import plan_for
 from tilegrad.backend.rounding import rounded
 from tilegrad.errors import TilegradError, nearest
@@ -27,7 +27,7 @@ def run(graph: Graph, inputs: Batch, outputs: Iterable[str] = ()) -> dict[str, A
     >>> tg.run(tg.load_workload(model, dims={"n": 1}), {"x": [-1.0, 2.0]})
     {'y': array([0., 2.], dtype=float32)}
     """
-    require_graph(graph, "run")
+    require_runnable("run", graph)
     bound, arrays = bind(graph, inputs, overrides=True)
     wanted = tuple(dict.fromkeys([*bound.outputs, *_further(bound, outputs)]))
     buffers = _buffers(bound, inputs)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.arguments import checked_integer, checked_number
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
-from tilegrad.training.arguments import checked_integer, checked_number
 
 _DEFAULT_MINIMUM, _DEFAULT_MAXIMUM = 1.0, 2.0**24
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**127

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from tilegrad.arguments import checked_number
 from tilegrad.backend.checkpoints import read_checkpoint, write_checkpoint
-from tilegrad.backend.feeding import Batch, bind, micro_batches_of, read_only, require_graph
+from tilegrad.backend.feeding import Batch, bind, micro_batches_of, read_only, require_runnable
 from tilegrad.backend.overflow import all_finite
 from tilegrad.backend.passes import MicroBatch, Passes
 from tilegrad.backend.plan import plan_for
@@ -23,7 +24,6 @@ from tilegrad.backend.state import ROW_TYPES, initial_state
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Array, Graph, Role
 from tilegrad.ops.builder import RANDOM_COUNTER
-from tilegrad.training.arguments import checked_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -250,7 +250,7 @@ def _naming_micro_batch(index: int, count: int) -> Iterator[None]:
 
 
 def _require_step(step: Graph) -> None:
-    require_graph(step, "Trainer")
+    require_runnable("Trainer", step)
     if step.static_inputs:
         raise TilegradError(
             f"The shapes of {step.name} depend on the values of {listing(step.static_inputs)}. "

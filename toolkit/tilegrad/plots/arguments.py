@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from numbers import Integral
 
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
@@ -22,17 +21,6 @@ def time_window(result: Result, window: Window | None) -> Window:
     if not -math.inf < start < end < math.inf:
         raise TilegradError(f"window={window!r} is not a range of cycles. Give (start, end), with start below end.")
     return start, end
-
-
-def whole_number(argument: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise TilegradError(f"{argument}={value!r} is not valid. Give a whole number of at least {least}.")
-    return int(value)
-
-
-def require_result(result: object, caller: str) -> None:
-    if not isinstance(result, Result):
-        raise TilegradError(f"{caller} cannot show this {type(result).__name__}. Give what tilegrad.analyze returns.")
 
 
 def results_by_label(results: object, caller: str) -> dict[str, Result]:

@@ -9,9 +9,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tilegrad.analysis.numerics import FATES, FormatRange, gradient_exponents, gradient_format
+from tilegrad.arguments import checked_integer
 from tilegrad.backend import Trainer
 from tilegrad.backend.feeding import Batch
-from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.style import FATE_COLOURS, frame, plain
 
 _LEGEND = {"flushed": "flushed to zero", "subnormal": "subnormal", "normal": "normal", "overflow": "overflows"}
@@ -29,7 +29,7 @@ def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None, ma
     >>> tg.Trainer(tg.load_workload("mlp")).gradient_histogram(batch, "fp16").layout.yaxis.ticktext[:2]
     ('loss', 'fc3')
     """
-    max_rows = whole_number("max_rows", max_rows, least=1)
+    max_rows = checked_integer("max_rows", max_rows, least=1)
     table = gradient_exponents(trainer, batch, precision)
     precision = precision or gradient_format(trainer.graph)
     bars, labels = _bars(table, max_rows)

@@ -9,9 +9,9 @@ from pathlib import Path
 import plotly.graph_objects as go
 import plotly.io as pio
 
+from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.files.writing import checked_path, write_atomically
-from tilegrad.plots.arguments import whole_number
 
 
 def save_figure(figure: go.Figure, path: str | os.PathLike[str], *, width: int = 1100) -> Path:
@@ -23,7 +23,7 @@ def save_figure(figure: go.Figure, path: str | os.PathLike[str], *, width: int =
     """
     if not isinstance(figure, go.Figure | go.FigureWidget):
         raise TilegradError(f"save_figure takes a figure, such as result.gantt(), not a {type(figure).__name__}.")
-    width = whole_number("width", width, least=10)  # Plotly's least
+    width = checked_integer("width", width, least=10)  # Plotly's least
     suffix = checked_path(path).suffix.lower()
     require_choice("The file's ending", suffix, (".png", ".svg"))
     if importlib.util.find_spec("kaleido") is None:

@@ -12,10 +12,10 @@ import networkx as nx
 import plotly.graph_objects as go
 
 from tilegrad.accelerator import Accelerator
+from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes, format_si
 from tilegrad.graph import Graph, Node, Phase
-from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, plain
 
 _MODULES_SHOWN = 42
@@ -32,7 +32,7 @@ def graph_plot(graph: Graph, *, depth: int | None = None) -> go.Figure:
     """
     if not isinstance(graph, Graph):
         raise TilegradError(f"graph_plot takes a graph, not a {type(graph).__name__}. Make one with tg.load_workload.")
-    depth = None if depth is None else whole_number("depth", depth, least=1)
+    depth = None if depth is None else checked_integer("depth", depth, least=1)
     nodes = [node for node in graph.nodes if node.phase is Phase.FORWARD]
     modules = _modules(nodes, depth)
     members: dict[str, list[Node]] = {}

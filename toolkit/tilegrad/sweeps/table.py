@@ -11,14 +11,14 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
-from tilegrad.analysis.workloads import WorkloadSource
+from tilegrad.analysis.workloads import WorkloadSource, load_workload
+from tilegrad.arguments import checked_flag, checked_integer
 from tilegrad.errors import TilegradError
 from tilegrad.sweeps.executors import as_executor, on_executor
 from tilegrad.sweeps.grids import Point, points_of
 from tilegrad.sweeps.jobs import Finished, Job, Jobs, Outcome
 from tilegrad.sweeps.processes import default_processes, on_local_processes
 from tilegrad.sweeps.store import Store
-from tilegrad.training.arguments import checked_integer
 
 # These are columns even when no point ran.
 _SUMMARY_KEYS = (
@@ -55,7 +55,7 @@ def sweep(
     count = default_processes() if processes is None else checked_integer("processes", processes, 1)
     if not isinstance(dims, Mapping | None):
         raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
-    chip = load_accelerator(accelerator)
+    progress, chip = checked_flag("progress", progress), load_accelerator(accelerator)
     fixed |= {f"dims.{name}": size for name, size in (dims or {}).items()}
     points, jobs = points_of(grid, fixed, chip), Jobs(workload, chip, for_store=store is not None)
     kept = None if store is None else Store(store)
@@ -91,7 +91,18 @@ def sweep(
                 settle(row, outcome)
     if kept:
         kept.warn()
+    _blame_the_workload(workload, {outcome.get("error") for outcome in outcomes.values()})
     return _table(points, [outcomes.get(row, {"error": "The executor broke first."}) for row in range(len(points))])
+
+
+def _blame_the_workload(workload: WorkloadSource, errors: set[str | None]) -> None:
+    """A missing or broken file fails every point alike. That is the call's error, and no finding about a point."""
+    if len(errors) == 1 and None not in errors:
+        try:
+            load_workload(workload)
+        except TilegradError as error:
+            if str(error) in errors:
+                raise
 
 
 def _finished(jobs: Iterator[Job], executor: Any, processes: int) -> Generator[Finished, None, None]:

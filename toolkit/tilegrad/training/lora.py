@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.arguments import checked_integer, checked_number
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Graph, Node, Phase, Role, Shape, Tensor, is_float, producers
 from tilegrad.ops import Builder
@@ -19,14 +20,7 @@ from tilegrad.ops.operator import is_view
 from tilegrad.ops.products import contract
 from tilegrad.ops.windows import Sliding
 from tilegrad.parser.weights import Filled
-from tilegrad.training.arguments import (
-    Patterns,
-    checked_integer,
-    checked_number,
-    checked_patterns,
-    matches,
-    require_forward,
-)
+from tilegrad.training.arguments import Patterns, checked_patterns, matches, require_forward
 from tilegrad.training.edits import origin_after, redirect_last, set_role
 from tilegrad.training.selection import model_parameters
 

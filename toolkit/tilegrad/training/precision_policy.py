@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from tilegrad.arguments import refuse
 from tilegrad.errors import TilegradError, nearest, require_choice
 from tilegrad.graph import Graph, Node, Phase
-from tilegrad.training.arguments import refuse
 
 _CHOICES = ("fp32", "half", "fp16", "bf16")
 _COPY_NUMBER = re.compile(r"@\d+$")  # of a micro-batch

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from tilegrad.arguments import checked_names
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.graph import Graph, Node, Phase, Role, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.operator import is_view
-from tilegrad.training.arguments import checked_names, is_step, require_graph
+from tilegrad.training.arguments import is_step, require_graph
 from tilegrad.training.edits import origin_after, renamed_node
 
 

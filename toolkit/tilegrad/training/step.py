@@ -8,20 +8,13 @@ from functools import partial
 
 import numpy as np
 
+from tilegrad.arguments import checked_flag, checked_integer, checked_number, refuse
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Role, Tensor, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.scratch import with_scratch_roles
 from tilegrad.training import cleanup
-from tilegrad.training.arguments import (
-    Patterns,
-    checked_flag,
-    checked_integer,
-    checked_number,
-    checked_patterns,
-    refuse,
-    require_forward,
-)
+from tilegrad.training.arguments import Patterns, checked_patterns, require_forward
 from tilegrad.training.autodiff import differentiate
 from tilegrad.training.edits import origin_after, rename, set_role
 from tilegrad.training.notes import quantisation_note, selection_notes

@@ -14,10 +14,10 @@ import tilegrad as tg
 from tilegrad.accelerator import bundled_accelerators
 from tilegrad.analysis import bundled_workloads
 from tilegrad.analysis.result import Result
+from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.parser import UnboundDimensionsError
-from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS
@@ -245,7 +245,7 @@ def _choice(label: str, words: Iterable[str], nothing: str, value: str = "") -> 
 def _sizes(dims: object) -> dict[str, int]:
     if not isinstance(dims, Mapping | None):
         raise TilegradError(f"dims={dims!r} is not a dictionary. Give sizes by name, such as {{'batch': 8}}.")
-    return {str(name): whole_number(f"dims[{name!r}]", size, least=1) for name, size in (dims or {}).items()}
+    return {str(name): checked_integer(f"dims[{name!r}]", size, least=1) for name, size in (dims or {}).items()}
 
 
 def _source(source: object) -> str:

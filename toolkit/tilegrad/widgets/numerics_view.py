@@ -11,11 +11,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tilegrad.analysis.numerics import at_precision, trainer_errors
+from tilegrad.arguments import checked_integer
 from tilegrad.backend import LossScale, Trainer
-from tilegrad.backend.feeding import Batch, require_graph
+from tilegrad.backend.feeding import Batch, require_runnable
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
-from tilegrad.plots.arguments import whole_number
 from tilegrad.plots.loss_scale import loss_scale_plot
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 from tilegrad.widgets.figures import figure_widget
@@ -57,10 +57,10 @@ class NumericsView(View):
         growth_interval: int = 5,
         start: bool = True,
     ) -> None:
-        require_graph(step, "NumericsView")
+        require_runnable("NumericsView", step)
         require_choice("precision", precision, _PRECISIONS)
         require_choice("scaling", scaling, _SCALINGS)
-        if whole_number("log2_scale", log2_scale, least=0) > MAX_LOG2_SCALE:
+        if checked_integer("log2_scale", log2_scale, least=0) > MAX_LOG2_SCALE:
             raise TilegradError(f"log2_scale={log2_scale} is too large. Give the exponent, at most {MAX_LOG2_SCALE}.")
         self._step, self._batch = step, _batch_source(batches)
         self.trainer: Trainer | None = None
@@ -185,7 +185,7 @@ def _batch_source(batches: Batch | Sequence[Batch] | Callable[[int], Batch]) -> 
 
 
 def _slider(label: str, argument: str, value: int, least: int, most: int) -> widgets.IntSlider:
-    value = whole_number(argument, value, least)
+    value = checked_integer(argument, value, least)
     return widgets.IntSlider(
         value, min=least, max=max(most, value), description=label, continuous_update=False, style=LABEL_STYLE
     )

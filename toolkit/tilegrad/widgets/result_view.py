@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from tilegrad.analysis.result import Result
+from tilegrad.analysis.result import Result, require_result
 from tilegrad.errors import require_choice
 from tilegrad.graph import Graph
-from tilegrad.plots.arguments import require_result
 from tilegrad.plots.markup import text_html
 from tilegrad.plots.structure import graph_plot, topology_plot
 from tilegrad.plots.summary import operators_html, summary_html
+from tilegrad.training.arguments import require_graph
 from tilegrad.widgets.figures import figure_widget
 from tilegrad.widgets.memory_view import MemoryView
 from tilegrad.widgets.proof_view import ProofView
@@ -29,7 +29,9 @@ class ResultView(View):
     """
 
     def __init__(self, result: Result, *, tab: str = "Gantt", step: Graph | None = None) -> None:
-        require_result(result, "ResultView")
+        require_result("ResultView", result)
+        if step is not None:
+            require_graph("ResultView", step)
         self.result = result
         self._makers: dict[str, Callable[[], widgets.Widget]] = {
             "Gantt": lambda: TimelineView(result),

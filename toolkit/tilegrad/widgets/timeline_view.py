@@ -10,11 +10,10 @@ from typing import Any
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from tilegrad.analysis.result import Result
+from tilegrad.analysis.result import Result, require_result
 from tilegrad.analysis.waiting import Waits
 from tilegrad.errors import require_choice
 from tilegrad.formatting import format_bytes, format_joules
-from tilegrad.plots.arguments import require_result
 from tilegrad.plots.markup import VERBATIM, table_html
 from tilegrad.plots.memory import memory_plot, used_memories
 from tilegrad.plots.style import Window
@@ -37,7 +36,7 @@ class TimelineView(View):
     """
 
     def __init__(self, result: Result, memory: str | None = None) -> None:
-        require_result(result, "TimelineView")
+        require_result("TimelineView", result)
         self.result, names = result, used_memories(result)
         if memory is not None:
             require_choice("memory", memory, names)
