@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_models import function, parsed
-from tilegrad import TilegradError
+from tilegrad import TilegradError, run
 from tilegrad.graph import Phase, Role
 from tilegrad.parser import UnboundDimensionsError, find_parameters, load_onnx
 
@@ -200,3 +200,9 @@ def test_a_sparse_initializer_is_refused_by_name():
     values, indices = numpy_helper.from_array(np.ones(1, "f"), "w"), numpy_helper.from_array(np.array([2]))
     source.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [4]))
     assert "sparse tensors are not supported: w" in refusal(source)
+
+
+def test_a_vendors_attribute_may_differ_from_a_standard_one_of_its_name():
+    body = 'y = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.5>(x, w)'  # a list in LSTM
+    graph = load_onnx(model("(float[1, 2] x) => (float[] y)", body, {"w": (2, 1)}))
+    assert run(graph, {"x": [[1.0, -4.0]]})["y"] == -2

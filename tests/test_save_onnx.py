@@ -103,6 +103,22 @@ def test_a_damaged_file_is_refused(step, path, damage, message):
         tg.load_workload(model)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"op": "user:Lost"}, "Call register_operator"),
+        ({"op": "later"}, "Upgrade tilegrad"),
+        ({"op": "relu", "attrs": {}, "inputs": ("input",)}, "but the operator gives"),
+        ({"attrs": {}}, "not in the format of save_onnx"),
+    ],
+)
+def test_an_intact_file_whose_nodes_this_release_cannot_use(step, path, change, message):
+    first, *rest = step.nodes
+    tg.save_onnx(replace(step, nodes=(replace(first, **change), *rest)), path)
+    with pytest.raises(tg.TilegradError, match=message):
+        tg.load_workload(path)
+
+
 def test_its_sizes_are_fixed(step, path):
     tg.save_onnx(step, path)
     with pytest.raises(tg.TilegradError, match="fixed sizes"):

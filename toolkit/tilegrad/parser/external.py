@@ -23,7 +23,7 @@ class DataFile:
 
     path: Path
     size_bytes: int
-    modified_ns: int
+    modified_ns: int  # with the size, tells whether the file is still the same
 
     @staticmethod
     def at(path: Path) -> DataFile:

@@ -21,7 +21,7 @@ _Type = defs.OpSchema.AttrType
 _KINDS = {_Type.INT: _WHOLE, _Type.FLOAT: _NUMBER, _Type.STRING: _TEXT, _Type.TENSOR: _TENSOR}
 _KINDS |= {_Type.INTS: _WHOLES, _Type.FLOATS: _NUMBERS, _Type.STRINGS: _TEXTS}
 # ONNX Runtime's operators have no definition here. Most of their attributes are named as in one of these.
-_RELATIVES = ["ConvTranspose", "AveragePool", "Resize", "LSTM", "Gemm", "GatherND", "SoftmaxCrossEntropyLoss"]
+_RELATIVES = ["ConvTranspose", "AveragePool", "Resize", "Gemm", "GatherND", "SoftmaxCrossEntropyLoss"]
 _RELATIVES += ["Dropout", "RotaryEmbedding", "LayerNormalization"]
 _OLD_RELATIVES = (("Split", 11), ("ReduceMean", 13), ("Upsample", 7), ("Slice", 1), ("Pad", 2), ("Reshape", 1))
 _NAMESAKES = ("Attention", "RotaryEmbedding")  # whose inputs differ in ONNX Runtime's domain
@@ -46,7 +46,8 @@ def _attribute_kinds(schemas: Sequence[defs.OpSchema | None]) -> dict[str, str]:
 @cache
 def _expected_kinds(op_type: str, opset: int | None) -> dict[str, str]:
     relatives = [*(_schema(*old) for old in _OLD_RELATIVES), *map(_schema, _RELATIVES)]
-    return _attribute_kinds([*relatives, _schema(op_type), _schema(op_type, opset)])
+    forward = _schema(op_type.removesuffix("Grad").removesuffix("Training"))
+    return _attribute_kinds([*relatives, forward, _schema(op_type, opset)])
 
 
 def _fitting_kinds(value: Any) -> tuple[str, ...]:
