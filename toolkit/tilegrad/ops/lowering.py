@@ -68,7 +68,7 @@ class Call:
         """A list that is an input in new opsets and an attribute in old ones. None if it is neither."""
         tensor = self.optional(position)
         if tensor is None:
-            return tuple(self.attr(attribute, ())) if attribute in self.attributes else None
+            return tuple(self.attr(attribute, ())) if attribute and attribute in self.attributes else None
         if tensor.size > max(MAX_LIST_LENGTH, len(self.wanted)):
             raise TilegradError(
                 f"input {position} lists {tensor.size:,} numbers, past the limit of {MAX_LIST_LENGTH:,}. "

@@ -62,7 +62,7 @@ def _fitting_kinds(value: Any) -> tuple[str, ...]:
 
 def require_attribute_kind(node: SourceNode, name: str, value: Any, default: Any) -> None:
     """Where no definition has the attribute, it is of the same kind as the rule's default, or else a number."""
-    like_default = {str: _TEXT, tuple: _NUMBERS, list: _NUMBERS}.get(type(default), _NUMBER)
+    like_default = _TEXT if isinstance(default, str) else _NUMBERS if isinstance(default, tuple | list) else _NUMBER
     expected = _expected_kinds(node.op_type, None if node.domain else node.opset).get(name, like_default)
     if expected not in (kinds := _fitting_kinds(value)):
         raise TilegradError(f"the attribute '{name}' is {kinds[0]}, but must be {expected}. Export the model again.")
