@@ -11,7 +11,6 @@ from pathlib import Path
 from stream_peer import QUAD_2026, STREAM_FILES
 
 import tilegrad as tg
-from tilegrad.accelerator.edit import with_changes
 
 TOLERANCE = 0.02
 SWEEPS = {
@@ -27,6 +26,13 @@ CASES = {
     "bundled_gpt2_tiny": ("gpt2_tiny", "systolic_quad"),
     "bundled_resnet18": ("resnet18", "systolic_quad"),
 }
+# The search was tuned with the cases above in view, and never with these.
+UNSEEN_CASES = {
+    "mlp": ("mlp", Path(QUAD_2026)),
+    "resnet50": ("resnet50", "systolic_quad"),
+    "bert_base": ("bert_base", "systolic_quad"),
+    "vit_base": ("vit_base", Path(QUAD_2026)),
+}
 
 
 def slowdowns(latencies):
@@ -38,18 +44,20 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=Path, default=STREAM_FILES)
     parser.add_argument("--case", action="append", choices=CASES, help="all by default")
+    parser.add_argument("--unseen", action="store_true", help="other cases, which the search was not tuned on")
     options = parser.parse_args(arguments)
+    cases = UNSEEN_CASES if options.unseen else {name: CASES[name] for name in options.case or CASES}
 
     steps = []
-    for name in options.case or CASES:
-        workload, hardware = (options.files / part if isinstance(part, Path) else part for part in CASES[name])
+    for name, parts in cases.items():
+        workload, hardware = (options.files / part if isinstance(part, Path) else part for part in parts)
         try:
             graph, chip = tg.load_workload(workload), tg.load_accelerator(hardware)
         except tg.TilegradError as error:
             parser.error(str(error))
         for field, values in SWEEPS.items():
             print(f"{name}: {field}", flush=True)
-            summaries = [tg.analyze(graph, with_changes(chip, {field: value})).summary for value in values]
+            summaries = [tg.analyze(graph, tg.with_changes(chip, {field: value})).summary for value in values]
             shares = slowdowns([summary["latency_cycles"] for summary in summaries])
             for value, summary, share in zip(values, summaries, shares, strict=True):
                 figures = f"{summary['latency_cycles']:>15,} cycles{summary['offchip_bytes']:>15,} B off chip"

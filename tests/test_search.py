@@ -8,6 +8,7 @@ import tilegrad as tg
 from chips import chip
 from fusion_cases import checked, fused_sources, perceptron
 from random_graphs import random_chip, random_step
+from support import shared
 
 MEASURES = {
     "latency": lambda summary: summary["latency_cycles"],
@@ -80,3 +81,18 @@ def test_an_exported_mapping_gives_back_its_stacks_and_the_cores_of_each_primiti
     for options in ({"fusion": "off"}, {"objective": "energy"}, {}):
         first = tg.analyze(step, accelerator, **options)
         assert tg.analyze(step, accelerator, mapping=first.mapping).tasks.equals(first.tasks)
+
+
+def test_more_memory_is_not_lost_to_stacks():
+    step = tg.load_workload("resnet18")
+    small, large = (
+        tg.analyze(step, tg.with_changes("systolic_quad", {"core*.sram.size": size})).summary["latency_cycles"]
+        for size in ("1 MiB", "2 MiB")
+    )
+    assert large <= 1.02 * small
+
+
+def test_more_cores_are_not_lost_to_a_tiny_step():
+    step, quad = shared("corpus/cnn"), shared("third_party/stream/hardware_2026/tpu_like_quad_core.yaml")
+    one, eight = (tg.analyze(step, tg.with_changes(quad, {"cores.count": n})).summary["latency_cycles"] for n in (1, 8))
+    assert eight <= 1.02 * one

@@ -21,8 +21,9 @@ OBJECTIVES: dict[str, Callable[[Schedule], tuple[float, ...]]] = {
     "energy": lambda schedule: (_joules(schedule), schedule.latency_cycles),
     "edp": lambda schedule: (_joules(schedule) * schedule.latency_cycles, schedule.latency_cycles),
 }
-_QUICK_NODES = 400  # the quick search tries as many further settings as fit in this
-_GOOD_ENOUGH = 1.06  # times the lower bound
+_QUICK_NODES = 400  # the quick search gives up after as many fruitless settings as fit in this
+_GOOD_ENOUGH = 1.04  # times the lower bound
+_FULL_LINKS = 0.9  # of the step's time
 _THOROUGH_TILES = 40_000  # what the thorough search may schedule in all
 _FEWEST_TRIALS, _MOST_TRIALS = 4, 64
 _SETTINGS: tuple[tuple[str, tuple[object, ...]], ...] = (
@@ -54,7 +55,7 @@ class Search:
         self._tried = [strategy]
 
     def quick(self) -> None:
-        """The step unfused, so that fusing never loses, and in a small step a few other settings."""
+        """The step unfused and unstacked, so that neither loses, and in a small step a few other settings."""
         first, tiling = self.first, self.first.tiling
         if tiling.strategy.tuning_is_given:
             return
@@ -62,14 +63,17 @@ class Search:
             self._try(_tuned(tiling.strategy, compute_weight=0.05))
         if not self._has_fused_large_tensors():
             self._try(replace(tiling.strategy, fusion="off"))
+        if self._has_doubtful_stacks():
+            self._try(_tuned(tiling.strategy, band_share=0))
         busy_cycles = sum(cost.cycles for task in first.tasks for cost in task.costs)
         most = max(len(pool.cores) for pool in tiling.pools)
         fewer = [1 << power for power in reversed(range((most - 1).bit_length())) if not tiling.strategy.pins]
         others = [_tuned(tiling.strategy, most_cores=n) for n in fewer if busy_cycles / n < 0.8 * first.latency_cycles]
         others += [_tuned(tiling.strategy, costly_fusion=False), _tuned(tiling.strategy, compute_weight=1.0)]
-        for strategy in others[: _QUICK_NODES // max(1, len(tiling.graph.nodes))]:
-            if self.best.latency_cycles > _GOOD_ENOUGH * tiling.lower_bound_cycles:
-                self._try(strategy)
+        failures_left = _QUICK_NODES // max(1, len(tiling.graph.nodes))
+        for strategy in others:
+            if failures_left and self.best.latency_cycles > _GOOD_ENOUGH * tiling.lower_bound_cycles:
+                failures_left -= not self._try(strategy)
 
     def thorough(self, seed: int, budget_bytes: int | None, progress: bool) -> None:
         """Go on from the quick search, keeping within the budget that it met."""
@@ -80,20 +84,30 @@ class Search:
         for _ in tqdm(range(trials), desc=f"Searching {self.graph.name}", leave=False, disable=not progress):
             self._try(next(neighbours))
 
-    def _try(self, strategy: Strategy) -> None:
+    def _try(self, strategy: Strategy) -> bool:
+        """Whether it gives the best schedule so far."""
         if strategy in self._tried:
-            return
+            return False
         self._tried.append(strategy)
         try:
             schedule = schedule_tiles(tile_graph(self.graph, self.chip, strategy))
         except TilegradError:  # a mapping that the first strategy honoured may not suit other groups
-            return
+            return False
         if (score := self._scored(schedule)) < self._score:
             self.best, self._score = schedule, score
+        return self.best is schedule
 
     def _scored(self, schedule: Schedule) -> tuple[float, ...]:
         excess = max(0, schedule.peak_bytes - self._budget_bytes) if self._budget_bytes else 0
         return (excess, *OBJECTIVES[self.objective](schedule))
+
+    def _has_doubtful_stacks(self) -> bool:
+        """Stacks save traffic, and their small bands idle the cores. They surely pay only where the links are full."""
+        tiling = self.first.tiling
+        if tiling.strategy.pins or not any(wave.allocation.repeats for wave in tiling.waves):
+            return False
+        rate = max(pool.offchip_bytes_per_cycle[-1] for pool in tiling.pools)
+        return self.first.offchip_bytes / rate < _FULL_LINKS * self.first.latency_cycles
 
     def _has_fused_large_tensors(self) -> bool:
         """Whether fusion keeps more bytes off the links than the step moves, so that undoing it is hopeless."""

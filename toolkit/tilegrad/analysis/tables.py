@@ -44,7 +44,7 @@ def tabulate(schedule: Schedule) -> Result:
         "accesses": [row for task in schedule.tasks for row in _access_rows(task)],
         "energy": [(*key, joules) for key, joules in energy_by_component(schedule).items()],
     }
-    graph, offchip, peak_bytes = tiling.graph, chip.offchip.name, tops[chip.offchip.name]
+    graph, peak_bytes = tiling.graph, schedule.peak_bytes
     summary = {
         "latency_cycles": schedule.latency_cycles,
         "latency_s": schedule.latency_cycles / chip.clock_hz,
@@ -53,9 +53,7 @@ def tabulate(schedule: Schedule) -> Result:
         "macs": sum(row.macs for row in operators),
         "parameters": graph.count(graph.parameters),
         "trainable_parameters": graph.count(graph.trainable),
-        "offchip_bytes": sum(
-            t.size_bytes for t in schedule.transfers if offchip in (t.source.buffer.memory, t.targets[0].memory)
-        ),
+        "offchip_bytes": schedule.offchip_bytes,
         "peak_memory_bytes": peak_bytes,
         "fits": peak_bytes <= chip.offchip.capacity_bytes,
         "saved_for_backward_bytes": _saved_for_backward_bytes(tiling),

@@ -98,3 +98,9 @@ class Schedule:
         """The height of the off-chip arena."""
         offchip = self.tiling.accelerator.offchip.name
         return max((each.offset_bytes + each.size_bytes for each in self.buffers if each.memory == offchip), default=0)
+
+    @property
+    def offchip_bytes(self) -> int:
+        """Read from plus written to off-chip memory."""
+        offchip = self.tiling.accelerator.offchip.name
+        return sum(t.size_bytes for t in self.transfers if offchip in (t.source.buffer.memory, t.targets[0].memory))
