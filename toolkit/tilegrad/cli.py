@@ -80,9 +80,14 @@ def _parser() -> argparse.ArgumentParser:
         "--dim", action="append", default=[], metavar="NAME=SIZE", help="bind a symbolic dimension; may be repeated"
     )
     analyze.add_argument(
-        "--precision", choices=["fp32", "fp16", "bf16", "tf32", "int8"], help="number format (default: the workload's)"
+        "--precision",
+        type=str.lower,
+        choices=["fp32", "fp16", "bf16", "tf32", "int8"],
+        help="number format (default: the workload's)",
     )
-    analyze.add_argument("--fusion", choices=["auto", "off"], default="auto", help="layer fusion (default: auto)")
+    analyze.add_argument(
+        "--fusion", type=str.lower, choices=["auto", "off"], default="auto", help="layer fusion (default: auto)"
+    )
     analyze.add_argument(
         "--memory-budget", metavar="SIZE", help="recompute to keep off-chip memory within this: bytes, or such as 2GiB"
     )
@@ -119,7 +124,14 @@ def _budget_bytes(written: str | None) -> int | None:
         raise TilegradError(f"--memory-budget: {error}") from None
 
 
+def _check_report(written: str | None) -> None:
+    """A slip of the shell's completion must not replace a model or an accelerator with a page."""
+    if written and os.path.isfile(os.path.expanduser(written)) and not written.lower().endswith((".html", ".htm")):
+        raise TilegradError(f"--report would replace {written}, which is no .html file. Choose another name.")
+
+
 def _analyze(options: argparse.Namespace) -> None:
+    _check_report(options.report)
     dims, budget_bytes = _dims(options.dim), _budget_bytes(options.memory_budget)
     from tilegrad.files.stored import plain_number
     from tilegrad.parser import UnboundDimensionsError

@@ -147,7 +147,7 @@ class _NativeChip:
             raise self.document.error(
                 (*where, "memories"),
                 f"the last memory that holds {OPERANDS[slot]} must span the whole array. "
-                "Add one without `spans`, or name a shared memory under `uses`.",
+                "List them innermost first, add one without `spans`, or name a shared memory under `uses`.",
             )
         return home.name
 

@@ -173,7 +173,7 @@ class StreamCore:
             if not levels or not spans_core(levels[-1], self.array):
                 message = (
                     f"{OPERANDS[slot]} has no on-chip memory that serves all of the array's dimensions. "
-                    "Add one as the last memory on chip."
+                    "List the memories innermost first, with such a one as the last on chip."
                 )
                 raise self.document.error(("memories",), message)
             top = levels[-1]

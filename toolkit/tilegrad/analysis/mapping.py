@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tilegrad.accelerator import Accelerator
 from tilegrad.analysis.mapping_schema import MappingSpec, PinSpec, StreamEntrySpec
-from tilegrad.errors import TilegradError
+from tilegrad.errors import TilegradError, nearest
 from tilegrad.files import (
     Document,
     Spellings,
@@ -18,11 +19,13 @@ from tilegrad.files import (
     fold,
     read_yaml,
     validate,
+    without_templates,
     write_yaml,
 )
 from tilegrad.graph import Graph, Phase
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning
-from tilegrad.tiler.pins import DEFAULT, axis_names
+from tilegrad.tiler.pins import DEFAULT, Pins, axis_names
+from tilegrad.tiler.updates import with_safe_updates
 from tilegrad.training import unroll_micro_batches, with_recomputation
 
 MappingSource: TypeAlias = Mapping[str, Any] | list[Any] | str | os.PathLike[str]
@@ -47,6 +50,7 @@ def read_mapping(source: MappingSource) -> CheckedMapping:
     if isinstance(document.data, list):
         return _read_stream_mapping(document)
     if any(fold(key) in ("nodes", "groups", "recompute", "tuning") for key in document.data):
+        document = without_templates(document, MappingSpec)
         content = validate(document, MappingSpec)
         return CheckedMapping(document, content, {key: ("nodes", key) for key in content.nodes})
     # With only entries for nodes, the key `nodes` may be left out.
@@ -74,7 +78,7 @@ def _read_stream_mapping(document: Document) -> CheckedMapping:
 def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: MappingSource) -> tuple[Graph, Strategy]:
     """The step with the recomputation that a mapping lists, and the strategy with the rest of the mapping.
 
-    Names get the spelling that they have in the step and the chip. The tiler refuses those that are in neither.
+    Names get the spelling that they have in the step and the chip. Those that are in neither are refused.
     """
     mapping = read_mapping(source)
     document, content = mapping.document, mapping.content
@@ -82,16 +86,39 @@ def with_mapping(step: Graph, chip: Accelerator, strategy: Strategy, source: Map
         recompute = _tensors_named(content.recompute, step)
         if missing := set(recompute).difference(_recomputed_tensors(step)):
             step = with_recomputation(step, missing)
-    nodes = unroll_micro_batches(step).nodes
-    names = Spellings(name for node in nodes for name in (node.name, node.source, node.op_type))
+    tiled = with_safe_updates(unroll_micro_batches(step))  # the graph as the tiler sees it
+    known = {name for node in tiled.nodes for name in (node.name, node.source, node.op_type)}
+    names = Spellings(sorted(known))
     groups = []
     for position, group in enumerate(content.groups):
         with document.blaming("groups", position):
             groups.append(tuple(map(names.meant_by, group)))
+            if unknown := [name for name in groups[-1] if name not in known]:
+                raise TilegradError(
+                    f"names '{unknown[0]}', which is neither a node nor an operator type. {nearest(unknown[0], known)}"
+                )
     if content.tuning:
         strategy = replace(strategy, tuning=Tuning(**content.tuning.model_dump()), tuning_is_given=True)
     pins, is_streams = _pins(mapping, names, chip), isinstance(document.data, list)
-    return step, replace(strategy, pins=pins, groups=tuple(groups), recompute=recompute, lenient=is_streams)
+    strategy = replace(strategy, pins=pins, groups=tuple(groups), recompute=recompute, lenient=is_streams)
+    _check_pins(mapping, strategy, tiled, chip)
+    return step, strategy
+
+
+def _check_pins(mapping: CheckedMapping, strategy: Strategy, graph: Graph, chip: Accelerator) -> None:
+    """The tiler's check of nodes and cores, with the line of the first entry that fails it."""
+    entries, places = list(strategy.pins.items()), list(mapping.places.values())
+
+    def refusal(last: int) -> str:
+        try:
+            Pins(replace(strategy, pins=dict(entries[: last + 1])), graph, chip)
+        except TilegradError as error:
+            return str(error)
+        return ""
+
+    if mapping.document.path and refusal(len(entries)):
+        first = bisect_left(range(len(entries)), True, key=lambda last: bool(refusal(last)))
+        raise mapping.document.error(places[first], refusal(first))
 
 
 def _tensors_named(written: list[str], step: Graph) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ from tilegrad.training.precision import PRECISIONS, with_precision
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
 
 _OPTIMIZERS: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "none": None}
+_HARDWARE_KEYS = ("cores", "operational_array")
 _LOSSES = (*LOSS_TYPES, "model", "none")
 _TRAINING_KEYS = ("optimizer", "trainable", "frozen", "clip_norm", "accumulate", "class_axis", "ignore_index", "output")
 
@@ -99,6 +100,8 @@ def load_recipe(
     (4,)
     """
     document = Document(source, "the recipe") if isinstance(source, Mapping) else read_yaml(source)
+    if isinstance(document.data, Mapping) and not document.get("model") and any(map(document.get, _HARDWARE_KEYS)):
+        raise document.error((), "this is an accelerator, not a workload recipe. Check the order of the arguments.")
     recipe = validate(_nulls_as_none(document), _Recipe)
     graph = _graph(document, recipe, dims, simplify and not recipe.eager)
     return with_precision(graph, recipe.precision) if recipe.precision else graph

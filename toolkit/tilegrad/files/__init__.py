@@ -29,6 +29,7 @@ from tilegrad.files.schema import (
     checked,
     choice,
     validate,
+    without_templates,
 )
 from tilegrad.files.table import check_table_size, column_name, read_table
 from tilegrad.files.writing import write_atomically, write_yaml
@@ -71,6 +72,7 @@ __all__ = [
     "read_yaml",
     "squeeze",
     "validate",
+    "without_templates",
     "write_atomically",
     "write_yaml",
 ]

@@ -23,6 +23,7 @@ class Document:
     path: Path | None = None
     lines: Mapping[Where, int] = field(default_factory=dict)  # by folded keys
     prefix: Where = ()  # the place of `data` in the file
+    lenders: frozenset[str] = frozenset()  # folded top-level keys with an anchor that is used under another key
 
     @property
     def folder(self) -> Path:

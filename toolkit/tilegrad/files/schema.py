@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
@@ -116,6 +117,19 @@ class Versioned(Schema):
     format_version: Count = 1
 
 
+def without_templates(document: Document, schema: type[BaseModel]) -> Document:
+    """Drop the top-level keys, such as `defaults`, that are there only to hold anchors.
+
+    A key that looks like a missing one of the schema's stays, to be refused: it may be that key misspelled.
+    """
+    if document.prefix or not document.lenders or not isinstance(document.data, Mapping):
+        return document
+    missing = schema.model_fields.keys() - map(fold, document.data)
+    unknown = document.lenders.difference(schema.model_fields)
+    templates = {key for key in unknown if not difflib.get_close_matches(key[:60], missing, cutoff=0.75)}
+    return document.part({key: value for key, value in document.data.items() if fold(key) not in templates})
+
+
 def validate(document: Document, schema: type[Model]) -> Model:
     """Check a document against a schema.
 
@@ -131,7 +145,7 @@ def validate(document: Document, schema: type[Model]) -> Model:
             message = f"version {version[1]} is newer than this release reads ({schema.NEWEST}). Upgrade tilegrad."
             raise document.error(("format_version",), message)
     try:
-        return schema.model_validate(document.data)
+        return schema.model_validate(without_templates(document, schema).data)
     except ValidationError as failure:
         problem = failure.errors(include_url=False)[0]
     where = tuple(step for step in problem["loc"] if step != "[key]")
@@ -147,6 +161,8 @@ def _worded(problem: Mapping[str, Any]) -> str:
         return "this key is required. Add it, with a value."
     if kind == "too_long":
         return f"{len(value):,} entries are over the limit of {context['max_length']:,}. Give fewer."
+    if kind == "too_short" and not value:
+        return "is empty. Give at least one entry."
     found = "nothing" if value is None else reprlib.repr(value)
     if kind == "less_than_equal":
         limit = context["le"]

@@ -25,6 +25,8 @@ _DELIMITERS = "\t;,"  # on a tie the comma loses, as it may be a decimal mark
 _OTHER_MARK = {",": ".", ".": ","}
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?:[_' \u2019]\d{3})+(?:[.,]\d*)?")  # 1_000, 1 000 or 1'000
+# A comment after the last cell. `GPU #1` and a column `# threads` are no comments, nor is anything in quotes.
+_QUOTED_OR_COMMENT = re.compile(r'("[^"]*+")|(?<=[^,;\s]) ++# ++[^,;\s].*|(?<=\d)[ \t]++#[^\d,;\s].*')
 _WITH_DECIMAL_MARK = {
     mark: re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?")
     for mark, other in _OTHER_MARK.items()
@@ -63,18 +65,16 @@ def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     """
     text = read_text(path).rstrip(f"{_DELIMITERS} \n")  # a spreadsheet may write all its empty rows
     check_table_size(path, rows=text.count("\n"), cells=max(map(text.count, _DELIMITERS)))
-    splits = {delimiter: _split(text, delimiter, path) for delimiter in _DELIMITERS}
-    delimiter = max(splits, key=lambda delimiter: _rows_that_fit(splits[delimiter]))
-    header_line = _header_line(splits[delimiter])
-    if header_line is None:
-        raise TilegradError(f"{path} has no header. Put a line of column names above the figures.")
-    check_table_size(path, sum(line > header_line for line in splits[delimiter]), len(splits[delimiter][header_line]))
-    names = [column_name(cell) for cell in splits[delimiter][header_line]]
+    delimiter, rows, header_line = _parted(text, path)
+    header = rows[header_line]
+    check_table_size(path, sum(line > header_line for line in rows), len(header))
+    names = [column_name(cell) for cell in header]
     for position, name in enumerate(names):
         if name and name in names[:position]:
             raise TilegradError(f"{path}, line {header_line}: the column '{name}' appears twice. Rename or remove one.")
 
-    rows = {line: cells for line, cells in splits[delimiter].items() if line > header_line}
+    # Files that were joined end to end repeat their header.
+    rows = {line: cells for line, cells in rows.items() if line > header_line and cells != header}
     for line, cells in rows.items():
         if len(cells) > len(names):
             raise TilegradError(
@@ -87,11 +87,33 @@ def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
     return pd.DataFrame(padded, index=pd.Index(list(rows), name="line", dtype="int64"), columns=columns, dtype=str)
 
 
-def _split(text: str, delimiter: str, path: object) -> Rows:
-    """The rows that hold something, without the empty cells at their ends."""
-    uncommented = re.sub(r"(?m)^[ \t]*\"?#.*$", "", text)
-    reader = csv.reader(io.StringIO(uncommented), delimiter=delimiter, skipinitialspace=True)
-    rows, line = {}, 1
+def _parted(text: str, path: object) -> tuple[str, Rows, int]:
+    """The delimiter, the rows that it makes, and the header's line."""
+    if re.match(r'\s*(?:\[\s*)?\{\s*"', text):
+        raise TilegradError(f"{path} is JSON, not a table. Save it as CSV, or pass `pandas.read_json` of it.")
+    # NumPy's savetxt writes the header as the last comment above the figures.
+    above = re.match(r"(?:[ \t]*+(?:#.*+)?\n)*+", text)
+    before, mark, rest = (above[0].rstrip() if above else "").rpartition("#")
+    for attempt in dict.fromkeys([text, before + text[len(before + mark) :] if rest else text]):
+        uncommented = re.sub(r"(?m)^[ \t]*\"?#.*$", "", attempt)
+        uncommented = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", uncommented)
+        splits = {delimiter: _split(uncommented, delimiter, path) for delimiter in _DELIMITERS}
+        delimiter = max(splits, key=lambda delimiter: _rows_that_fit(splits[delimiter][0]))
+        rows, open_quote_line = splits[delimiter]
+        if open_quote_line:
+            raise TilegradError(f"{path}, line {open_quote_line}: a quote is not closed. Close it or remove it.")
+        if (line := _header_line(rows)) is not None and (len(rows[line]) > 1 or line < max(rows)):
+            return delimiter, rows, line
+    raise TilegradError(
+        f"{path} has no header. Put column names above the figures, and part cells by commas, semicolons or tabs."
+    )
+
+
+def _split(text: str, delimiter: str, path: object) -> tuple[Rows, int | None]:
+    """The rows that hold something, without the empty cells at their ends, and the line of a quote left open."""
+    # The reader takes an open quote to the end without a word. It then swallows the empty row added here.
+    reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
+    rows, line, open_quote_line = {}, 1, None
     try:
         for written in reader:
             cells = [_ungrouped(unicodedata.normalize("NFKC", cell).strip()) for cell in written]
@@ -99,10 +121,10 @@ def _split(text: str, delimiter: str, path: object) -> Rows:
                 cells.pop()
             if cells:
                 rows[line] = cells
-            line = reader.line_num + 1
+            open_quote_line, line = line if written else None, reader.line_num + 1
     except csv.Error as error:
         raise TilegradError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
-    return rows
+    return rows, open_quote_line
 
 
 def _ungrouped(cell: str) -> str:

@@ -157,6 +157,8 @@ class _Composer:
         self.name, self.events = name, events
         self.lines: dict[Where, int] = {}
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # the value, how many values it holds, how deep it is
+        self.anchor_places: dict[str, Where] = {}
+        self.lenders: set[str] = set()
         self.values = self.aliased_values = self.deepest = 0
 
     def document(self) -> Document:
@@ -167,7 +169,7 @@ class _Composer:
                 if data is not None and found is not None:
                     raise self._error(event, "a second document starts here. Keep one document in a file.")
                 data = data if found is None else found
-        return Document(data, self.name, None, self.lines)
+        return Document(data, self.name, None, self.lines, lenders=frozenset(self.lenders))
 
     def _error(self, event: Any, message: str) -> TilegradError:
         return TilegradError(f"{self.name}, line {event.start_mark.line + 1}: {message}")
@@ -196,6 +198,7 @@ class _Composer:
             value = _scalar(event)
         if event.anchor:
             self.anchors[event.anchor] = (value, self.values - values_before, self.deepest - len(where))
+            self.anchor_places[event.anchor] = where
         self.deepest = max(self.deepest, deepest_before)
         return value
 
@@ -203,6 +206,8 @@ class _Composer:
         if event.anchor not in self.anchors:
             raise self._error(event, f"*{event.anchor} has no complete anchor above it: {_QUOTE_THE_STAR}")
         value, values, height = self.anchors[event.anchor]
+        if (top := self.anchor_places[event.anchor][:1]) != where[:1]:
+            self.lenders.update(map(str, top))
         self.aliased_values += values
         if self.aliased_values > MAX_ALIASED_VALUES:
             message = f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values. Repeat less."
