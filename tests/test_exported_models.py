@@ -110,6 +110,7 @@ VARIANTS = {
     "results named like our parts": lambda: with_tensor_names(p="Add_1:add", s="u.master", h="u.first_moment"),
     "weights named like ours": lambda: with_tensor_names(u="step_grad", b="step", v="learning_rate"),
     "weights named like our loss": lambda: with_tensor_names(u="loss", b="loss_scale", v="loss_grad"),
+    "a weight named like our seed": lambda: with_tensor_names(v="loss_grad"),
     "names that are not UTF-8": latin_1_names,
     "initializers as inputs": lambda: listed_as_inputs(9, 18),
     "IR 3 and opset 7": lambda: listed_as_inputs(3, 7),
@@ -206,6 +207,62 @@ def test_weights_that_are_inputs_are_costed_and_can_be_fed(tmp_path):
     step = tg.make_training(graph, "mse", None)
     assert require_sound(step, {"x": X, "target": TARGET, **WEIGHTS}, tmp_path / "step.onnx")["parameters"] == 40
     np.testing.assert_allclose(tg.run(step, {"x": X, "target": TARGET, **WEIGHTS})["u_grad"], GRADIENTS[0], atol=1e-6)
+
+
+def test_the_trainer_says_how_to_train_weights_that_are_inputs():
+    model = network(signature="(float[2, 4] x, float[5, 3] v) => (float[2, 3] y)", stored={"u": U, "b": B})
+    with pytest.raises(tg.TilegradError, match=r"no values for v: they are inputs .*initializer\.append"):
+        tg.Trainer(tg.make_training(tg.load_workload(model), "mse"))
+    model.graph.initializer.append(numpy_helper.from_array(V, "v"))
+    gradients = tg.Trainer(tg.make_training(tg.load_workload(model), "mse")).gradients({"x": X, "target": TARGET})[1]
+    np.testing.assert_allclose(gradients["v"], GRADIENTS[2], atol=1e-6)
+
+
+def test_a_frozen_weight_named_like_a_gradient_is_not_scaled():
+    step = tg.make_training(tg.load_workload(with_tensor_names(v="v_grad")), "mse", None, trainable="u")
+    found = tg.run(tg.with_precision(step, "fp16"), {"x": X, "target": TARGET, "loss_scale": 8.0})
+    np.testing.assert_allclose(found["u_grad"] / 8, GRADIENTS[0], atol=2**-8 * abs(GRADIENTS[0]).max())
+
+
+def test_a_weight_named_like_the_random_counter():
+    def losses(name):
+        body = BODY.replace("y = MatMul(h, v)", f"d = Dropout<seed=1>(h, ratio, on) y = MatMul(d, {name})")
+        model = network(body, stored={"u": U, "b": B, name: V, "ratio": np.float32(0.5), "on": True})
+        step = tg.make_training(tg.load_workload(model), "mse", tg.SGD(lr=0), accumulate=2)
+        assert tg.verify(tg.analyze(step, CHIP)).ok
+        trainer = tg.Trainer(step)
+        return [trainer.step({"x": X, "target": TARGET}) for _ in range(3)]
+
+    found = losses("random_counter")
+    assert found == losses("v")
+    assert len(set(found)) > 1  # only the masks change
+
+
+def with_statistics(body):
+    stored = {"s": np.ones(4, "f"), "b": np.zeros(4, "f"), "zeros": np.zeros(4, np.float16)}
+    body += " y, new_mean, new_variance = BatchNormalization<training_mode=1, momentum=0.5>(x, s, b, mean, variance)"
+    return tg.make_training(tg.load_workload(network(body, "(float[2, 4] x) => (float[] y)", stored)), "mse", tg.SGD(0))
+
+
+def test_running_statistics_behind_a_cast_or_an_identity_are_updated_apart():
+    trainer = tg.Trainer(with_statistics("mean = Cast<to=1>(same) same = Identity(zeros) variance = Identity(s)"))
+    trainer.step({"x": X, "target": X})
+    np.testing.assert_allclose(trainer.parameters["mean"], X.mean(0) / 2)
+    np.testing.assert_allclose(trainer.parameters["variance"], (1 + X.var(0)) / 2)
+    np.testing.assert_array_equal(trainer.parameters["s"], 1)
+
+
+def test_computed_running_statistics_are_left_alone():
+    step = with_statistics("mean = Neg(b) variance = Abs(s)")
+    assert any("never updated" in note for note in step.notes)
+    expected = np.mean(((X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5) - X) ** 2)
+    assert tg.Trainer(step).step({"x": X, "target": X}) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_old_clip_of_16_bits_with_the_bounds_of_32():
+    model = network("y = Clip<min=0.0, max=3.4e38>(x)", "(float16[2, 4] x) => (float16[2, 4] y)", {}, opset=9)
+    np.testing.assert_array_equal(tg.run(tg.load_workload(model), {"x": X})["y"], np.maximum(X, 0))
 
 
 def test_a_computed_weight_trains_what_it_is_made_of():

@@ -138,7 +138,6 @@ def test_an_optimizer_with_impossible_settings(tmp_path):
         ("float[1, 1, 2] x, float[1, 1, 0] w", "y = ConvTranspose(x, w)", r"a weight of \[1, 1, 0\]"),
         ("int8[2] x", "y = com.microsoft.QuickGeluGrad<alpha=1000>(x, x)", "not computed on int8"),
         ("int64[2] x", "y = com.microsoft.BiasFastGeluGrad_dX(x, x)", "not computed on int64"),
-        ("float[2] random_counter", "y = Relu(random_counter)", "the counter that seeds dropout"),
     ],
 )
 def test_a_malformed_node_is_refused_by_name(inputs, body, cause):

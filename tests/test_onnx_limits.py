@@ -126,6 +126,26 @@ def test_the_primitives_count_as_nodes(monkeypatch):
         load(one("y = RNN(x, w, w)", "99, 1, 1", w=np.ones((1, 1, 1), "f")))
 
 
+def stacked(kind, layers, steps):
+    line = "s{i} = KIND(t{i}, w, w) t{next} = Squeeze(s{i}, axis)".replace("KIND", kind)
+    body = " ".join(line.format(i=i, next=i + 1) for i in range(layers))
+    weight = np.ones((1, {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], 1), "f")
+    return one(f"t0 = Relu(x) {body} y = Relu(t{layers})", f"{steps}, 1, 1", w=weight, axis=[1])
+
+
+def test_many_long_layers_are_refused_before_they_are_unrolled():
+    with pytest.raises(tg.TilegradError, match="past the limit of 1,000,000"):
+        capped(load, stacked("LSTM", 20, 4096), seconds=5, mebibytes=128)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_counting_ahead_refuses_no_layers_that_fit(kind, monkeypatch):
+    model = stacked(kind, 3, 40)
+    count = len(tg.load_workload(model).nodes)
+    monkeypatch.setattr(limits, "MAX_NODES", count + 30)  # the unused final states are made, then pruned
+    assert len(tg.load_workload(model).nodes) == count
+
+
 def moved_bytes(model):
     return tg.analyze(tg.load_workload(model), "a100").summary["offchip_bytes"]
 

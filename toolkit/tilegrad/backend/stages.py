@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ from tilegrad.backend.rounding import is_half
 from tilegrad.graph import Graph, Phase, Role, ancestors, descendants
 from tilegrad.ops import OPERATORS
 from tilegrad.ops.operator import Family
+from tilegrad.ops.randomness import counter_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Stages:
     seeds: tuple[str, ...]  # where the backward pass starts, and the loss scale enters
     scaled: frozenset[str]  # the seeds and the tensors that depend on them
     half_gradients: frozenset[str]  # those of them that are computed and then rounded to a half type
+    random_counter: str | None
 
 
 _STAGES: WeakKeyDictionary[Graph, Stages] = WeakKeyDictionary()
@@ -55,13 +58,18 @@ def _cut(step: Graph) -> Stages:
     rest = [node for node in step.nodes if made_first.isdisjoint(node.outputs)]
     backward = compile_plan(step, rest, [*gradients, *carried])
     forward = compile_plan(step, first, [*ends, *(name for name in backward.sources if name in made_first)])
-    seeds = _seeds(step, backward)
+    seeds = _seeds(step, backward, {*forward.sources, *made_first})
     after_seeds = descendants(rest, seeds)
     scaled = frozenset([*seeds, *(name for node in after_seeds for name in node.outputs)])
     computed = [name for node in after_seeds if OPERATORS[node.op].family is not Family.VIEW for name in node.outputs]
     halves = frozenset(name for name in computed if is_half(step.tensors[name].dtype))
-    return Stages(forward, backward, update, step.loss, statistics, updates, carried, seeds, scaled, halves)
+    return Stages(
+        forward, backward, update, step.loss, statistics, updates, carried, seeds, scaled, halves, counter_of(step)
+    )
 
 
-def _seeds(step: Graph, backward: Plan) -> tuple[str, ...]:
-    return tuple(name for name in backward.sources if name in (step.loss_scale, f"{step.loss}_grad"))
+def _seeds(step: Graph, backward: Plan, in_forward: set[str]) -> tuple[str, ...]:
+    """The seed is named after the loss, and numbered if a tensor of the model has that name."""
+    seed = re.compile(re.escape(f"{step.loss}_grad") + r"(#\d+)?")
+    own = in_forward.union(step.parameters)
+    return tuple(n for n in backward.sources if n == step.loss_scale or (seed.fullmatch(n) and n not in own))

@@ -67,15 +67,21 @@ def kept_names(step: Graph) -> list[str]:
 def initial_state(step: Graph, policy: LossScale) -> State:
     names = kept_names(step)
     if absent := [name for name in names if name not in step.values]:
-        reason = next((f": {why}" for why in step.absences.values()), "")
-        raise TilegradError(
-            f"{step.name} has no values for {listing(absent, 3)}{reason}. Costing needs none; to train, put its "
-            "checkpoint or external data file beside it."
-        )
+        raise TilegradError(f"{step.name} has no values for {listing(absent, 3)}: {_why_absent(step)}")
     _require_room(step, names)
     # Through its shortest digits, float32's 0.001 reads as 0.001 and is fed back as the same bits.
     rate = float(str(step.value(step.learning_rate).flat[0])) if step.learning_rate else None
     return State({name: _row_major(step.value(name)) for name in names}, rate, policy, Level(policy.initial))
+
+
+def _why_absent(step: Graph) -> str:
+    if step.absences:
+        return f"{next(iter(step.absences.values()))}. Costing needs none; to train, restore the model's data."
+    return (
+        "they are inputs of the model. Costing needs none, and tg.run takes them with the batch. To train, store each "
+        "in the model, with model.graph.initializer.append(onnx.numpy_helper.from_array(array, name)), or put an "
+        "ONNX Runtime model's checkpoint beside it."
+    )
 
 
 def _row_major(array: Array) -> Array:

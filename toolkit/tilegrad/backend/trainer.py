@@ -23,7 +23,6 @@ from tilegrad.backend.stages import stages_of
 from tilegrad.backend.state import ROW_TYPES, initial_state
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Array, Graph, Role
-from tilegrad.ops.builder import RANDOM_COUNTER
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -205,7 +204,7 @@ class Trainer:
                 return given[name]
             if name in state.arrays:
                 return state.arrays[name]
-            if name == RANDOM_COUNTER:
+            if name == stages_of(graph).random_counter:
                 return np.asarray(graph.value(name) + state.micro_batches + micro_batch)
             if name == graph.learning_rate:
                 return np.full(graph.tensors[name].shape, state.learning_rate, graph.tensors[name].dtype)

@@ -16,7 +16,6 @@ from tilegrad.ops.operator import OPERATORS, Family
 
 MAX_FOLDED_ELEMENTS = 1 << 16  # larger results stay nodes, so that loading allocates next to nothing
 MAX_EVALUATED_ELEMENTS = 1 << 24
-RANDOM_COUNTER = "random_counter"
 _CALL_OPERATIONS = 1 << 10  # what running a node is worth, however small it is
 _LISTED_NUMBER_BYTES = 40  # a Python number, and its place in a tuple
 
@@ -72,7 +71,8 @@ class Builder:
         return self.tensors[name]
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        array = np.asarray(value) if dtype is None else np.asarray(value).astype(dtype)
+        with np.errstate(over="ignore"):  # exporters write "no bound" as float32's largest number, whatever the type
+            array = np.asarray(value) if dtype is None else np.asarray(value).astype(dtype)
         self._budget.spend(size_bytes=array.nbytes)
         tensor = self.declare(self.fresh_name(f"{self.source}:constant"), array.shape, array.dtype, Role.INPUT, array)
         self.foldable.add(tensor.name)
@@ -83,9 +83,10 @@ class Builder:
 
     def random_counter(self) -> Tensor:
         """The scalar that random operators mix into their seed. A trainer advances it for each batch."""
-        if RANDOM_COUNTER not in self.tensors:
-            self.declare(RANDOM_COUNTER, (), np.int64, Role.INPUT, np.zeros((), np.int64))
-        return self.tensors[RANDOM_COUNTER]
+        name = "random_counter"
+        while name in self.reserved:
+            name += "_"
+        return self.tensors.get(name) or self.declare(name, (), np.int64, Role.INPUT, np.zeros((), np.int64))
 
     def add(self, op: str, /, *inputs: Tensor, **attrs: Any) -> Tensor:
         """Add a primitive and return its first output."""

@@ -200,7 +200,12 @@ def _batch_norm(
     for tensor, batch in zip(vectors[2:], (result.mean, result.variance), strict=True):
         state, running = current_state(builder, tensor)
         updated.append(builder.add("running_average", running, builder.reshape(batch, tensor.shape), momentum=momentum))
-        builder.updates[state] = updated[-1].name
+        if builder.maker(state):
+            builder.notes.append(
+                f"The running statistics of {builder.source} are computed, not stored, so they are never updated."
+            )
+        else:
+            builder.updates[state] = updated[-1].name
     return [result.output, *updated, result.mean, result.inverse_deviation]
 
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Array, Attrs, DType, Shape, Tensor
+from tilegrad.graph import Array, Attrs, DType, Graph, Shape, Tensor
 from tilegrad.ops.arithmetic import DIVISION, TRANSCENDENTAL, no_gradient
 from tilegrad.ops.builder import Builder
 from tilegrad.ops.dtypes import floating
 from tilegrad.ops.lowering import Call, lowers
 from tilegrad.ops.map_reduce import Elementwise
 from tilegrad.ops.numerics import blocked
-from tilegrad.ops.operator import Signature, Tile, define, working_dtype
+from tilegrad.ops.operator import OPERATORS, Signature, Tile, define, working_dtype
 from tilegrad.ops.rules import stated_type
 
 HASH_OPERATIONS = 10
@@ -56,6 +56,11 @@ class Random(Elementwise):
             stride *= size
         (result,) = blocked(self.function)(index, seed=f"{tile.attrs['seed']},{int(arrays[0])}", attrs=tile.attrs)
         return np.asarray(result)
+
+
+def counter_of(graph: Graph) -> str | None:
+    """The stored scalar that a graph's random operators read, if it has any."""
+    return next((node.inputs[0] for node in graph.nodes if isinstance(OPERATORS[node.op], Random)), None)
 
 
 def _unit(index: Array, seed: str) -> Any:

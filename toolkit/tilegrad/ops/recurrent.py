@@ -19,6 +19,7 @@ MAX_UNROLLED_STEPS = 4096
 
 _DEFAULT_ACTIVATIONS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_FEWEST_NODES_A_STEP = {"RNN": 7, "GRU": 18, "LSTM": 19}
 _ACTIVATION_PARAMETERS = {
     **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
     **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
@@ -125,10 +126,14 @@ def _lstm_cell(
 _CELLS = {"RNN": _rnn_cell, "GRU": _gru_cell, "LSTM": _lstm_cell}
 
 
-def _require_shapes(call: Call, kind: str, x: Tensor, state_shape: Shape, directions: int) -> None:
-    (steps, batch, width), size = x.shape, state_shape[2]
+def _require_steps(steps: int) -> None:
     if not 0 < steps <= MAX_UNROLLED_STEPS:
         raise TilegradError(f"it has {steps:,} time steps, and 1 to {MAX_UNROLLED_STEPS:,} can be unrolled. Resize it.")
+
+
+def _require_shapes(call: Call, kind: str, x: Tensor, state_shape: Shape, directions: int) -> None:
+    (steps, batch, width), size = x.shape, state_shape[2]
+    _require_steps(steps)
     rows = _GATES[kind] * size
     expected = [(directions, rows, width), (directions, rows, size), (directions, 2 * rows), (batch,)]
     for slot, shape in enumerate([*expected, state_shape, state_shape, (directions, 3 * size)], 1):
@@ -160,6 +165,25 @@ def _unroll(
             states = shown
         history[time] = shown + gates
     return states, [history[time] for time in sorted(history)]
+
+
+def recurrent_kind(op_type: str) -> str | None:
+    """ "RNN", "GRU" or "LSTM", also for ONNX Runtime's training forms."""
+    kind = op_type.removesuffix("Training")
+    return kind if kind in _GATES else None
+
+
+def outline_recurrent(call: Call, kind: str) -> tuple[list[Shape], int]:
+    """Without unrolling a layer: the shapes of its outputs, and the fewest nodes that it becomes."""
+    x, recurrence, batch_first = call.input(0), call.input(2), call.attr("layout", 0)
+    if x.rank != 3 or recurrence.rank != 3:
+        raise TilegradError(f"its input and weights must have 3 axes, not {x.rank} and {recurrence.rank}.")
+    (steps, batch), (directions, rows, size) = x.shape[1::-1] if batch_first else x.shape[:2], recurrence.shape
+    _require_steps(steps)
+    sequence = (batch, steps, directions, size) if batch_first else (steps, directions, batch, size)
+    state = (batch, directions, size) if batch_first else (directions, batch, size)
+    finals = [state, state, sequence] if kind == "LSTM" else [state]  # the training forms add cells and gates
+    return [sequence, *finals, (*sequence[:3], rows)], steps * directions * _FEWEST_NODES_A_STEP[kind]
 
 
 def lower_recurrent(call: Call, kind: str) -> tuple[list[Tensor], list[list[Tensor]]]:

@@ -208,7 +208,10 @@ class Take(View):
 
     def sources(self, attrs: Attrs, inputs: Sequence[Tensor], output: Tensor, region: Region) -> Sources:
         axis, after = attrs["axis"], attrs["axis"] + len(attrs["index_shape"])
-        taken = self._table(attrs)[np.ix_(*map(indices, region[axis:after]))]
+        places = np.zeros(1, np.int64)  # in the flat table, of which a tile needs only its own part
+        for size, span in zip(attrs["index_shape"], region[axis:after], strict=True):
+            places = np.add.outer(places * size, indices(span)).reshape(-1)
+        taken = np.fromiter(map(attrs["indices"].__getitem__, places.tolist()), np.int64, places.size)
         return [(0, (*region[:axis], span_of(np.unique(taken)), *region[after:]))]
 
     def kernel(self, tile: Tile, *arrays: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Array, Graph, Origin, Phase, Role, Shape, Tensor, is_float, prune
 from tilegrad.ops.builder import NotConstantError
+from tilegrad.ops.limits import require_node_count
+from tilegrad.ops.recurrent import recurrent_kind
 from tilegrad.ops.scratch import with_scratch_roles
 from tilegrad.parser.checkpoint import Checkpoint
 from tilegrad.parser.dimensions import Dimensions
@@ -30,6 +33,8 @@ from tilegrad.parser.source import Source, SourceNode, blaming, upstream
 from tilegrad.parser.training import Training
 from tilegrad.parser.weights import Filled
 
+_FEW_RECURRENT_LAYERS = 2  # so few stay within the limit on nodes, however long they are
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -44,6 +49,8 @@ class Model:
         with blaming(self.source.label):
             if is_saved(self.source):
                 return read_saved(self.source, dims)
+            if sum(bool(recurrent_kind(node.op_type)) for node in self.source.nodes) > _FEW_RECURRENT_LAYERS:
+                require_node_count(_Assembly(self, dims, static_values).fewest_nodes())
             graph = _Assembly(self, dims, static_values).graph()
             if graph.parameters or not (other := _with_constants_as_initializers(self.source)):
                 return graph
@@ -108,6 +115,22 @@ class _Assembly:
         graph = prune(self._with_origin(replace(graph, notes=(*graph.notes, *self._notes(graph)))))
         graph = with_scratch_roles(graph)
         return graph if learning_rate is None or learning_rate in graph.tensors else replace(graph, learning_rate=None)
+
+    def fewest_nodes(self) -> int:
+        """A quick count in place of `graph`, which unrolls recurrent layers for a long time before it has too many."""
+        unrolled = 0
+        with suppress(TilegradError):  # `graph` reports it
+            self._declare_inputs()
+            self._declare_stored()
+            for node in self.source.nodes:
+                self._declare_followers(node)
+                if kind := recurrent_kind(node.op_type):
+                    unrolled += self.importer.outline(node, kind)
+                elif node.op_type in ("LSTMGrad", "GRUGrad"):
+                    break
+                else:
+                    self.importer.lower(node, Phase.FORWARD)
+        return unrolled + len(self.importer.builder.nodes)
 
     def _known_roles(self) -> dict[str, Role]:
         """What structure tells before any node is lowered. None of these tensors is fed by a batch."""

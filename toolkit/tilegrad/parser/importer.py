@@ -12,9 +12,9 @@ from typing import Any
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role, Shape, Tensor, Value
 from tilegrad.ops import Builder, Call
-from tilegrad.ops.builder import RANDOM_COUNTER
 from tilegrad.ops.limits import require_sane_shape
 from tilegrad.ops.lowering import LOWERINGS, find_lowering
+from tilegrad.ops.recurrent import outline_recurrent
 from tilegrad.parser.functions import Reference
 from tilegrad.parser.old_opsets import upgraded
 from tilegrad.parser.schemas import (
@@ -31,8 +31,6 @@ _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?")
 def require_supported(source: Source) -> None:
     if source.sequences:
         raise TilegradError(f"sequences are not supported: {listing(source.sequences)}. Export them as tensors.")
-    if RANDOM_COUNTER in {*source.inputs, *source.stored, *(name for node in source.nodes for name in node.outputs)}:
-        raise TilegradError(f"'{RANDOM_COUNTER}' is the name of the counter that seeds dropout. Rename that tensor.")
     unknown = [node for node in source.nodes if not find_lowering(node.domain, node.op_type)]
     if unknown:
         counts = Counter((node.domain, node.op_type) for node in unknown)
@@ -95,6 +93,17 @@ class Importer:
                 self._compare_with_declared(node, name, result.shape)
         if len(builder.updates) > update_count:
             self.updating.append(node)
+
+    def outline(self, node: SourceNode, kind: str) -> int:
+        """Declare a recurrent layer's outputs in place of lowering it. Returns the fewest nodes that it would take."""
+        call = make_call(self.builder, node, [self.tensors[name] if name else None for name in node.inputs])
+        shapes, count = outline_recurrent(call, kind)
+        if len(node.outputs) > len(shapes):
+            raise TilegradError(f"{node} has too many outputs.")
+        for name, shape in zip(node.outputs, shapes, strict=False):
+            if name:
+                self.declare(Tensor(name, shape, call.input(0).dtype))
+        return count
 
     def finish(self, **fields: Any) -> Graph:
         builder, names = self.builder, self._onnx_names

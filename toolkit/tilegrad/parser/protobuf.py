@@ -16,6 +16,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetI
 from tilegrad.errors import TilegradError, listing
 from tilegrad.ops.limits import require_node_count
 from tilegrad.ops.lowering import OWN_DOMAIN
+from tilegrad.parser.copied_statistics import without_copied_statistics
 from tilegrad.parser.external import ExternalData
 from tilegrad.parser.files import read_bytes, refuse_other_formats, require_file
 from tilegrad.parser.filled_weights import without_filled_weights
@@ -70,7 +71,7 @@ def read_model(model: ModelProto, label: str, name: str, external: ExternalData)
     outputs = tuple(dict.fromkeys(text(value.name) for value in graph.output))
     used = {*outputs, *(tensor for node in nodes for tensor in node.inputs)}
     _add_initializers(stored, graph, used, external)
-    nodes = without_filled_weights(nodes, stored)
+    nodes = without_copied_statistics(without_filled_weights(nodes, stored), stored, outputs)
     initializers = {text(tensor.name) for tensor in graph.initializer}
     fed = {text(value.name): value for value in graph.input if text(value.name) not in initializers}
     if clashes := [tensor for tensor in fed if tensor in stored or not tensor]:

@@ -9,8 +9,8 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Phase, Role, Tensor, prune
 from tilegrad.ops import Builder
-from tilegrad.ops.builder import RANDOM_COUNTER
 from tilegrad.ops.operator import working_dtype
+from tilegrad.ops.randomness import counter_of
 from tilegrad.training.edits import origin_after, redirect_last, renamed_node
 
 MAX_UNROLLED_NODES = 500_000
@@ -51,6 +51,7 @@ class _Unrolling:
         self.own = dict.fromkeys([*graph.inputs, *made])  # the tensors that each micro-batch has for itself
         self.statistics = {state: new for state, new in graph.updates.items() if new in self.own}
         self.averaged = {*graph.gradients.values(), graph.loss}
+        self.counter = counter_of(graph)
         self.means: dict[str, Tensor] = {}
         self.names: dict[str, str] = {}  # the step's tensors, as the current micro-batch calls them
 
@@ -86,11 +87,11 @@ class _Unrolling:
         for name in self.own:
             tensor = graph.tensors[name]
             builder.declare(self.names[name], tensor.shape, tensor.dtype, tensor.role, graph.values.get(name))
-        if index and RANDOM_COUNTER in graph.tensors:
-            builder.begin(micro_batch_name(RANDOM_COUNTER, index), "Add", Phase.FORWARD)
-            counter = builder.add("add", graph.tensors[RANDOM_COUNTER], builder.constant(index, np.int64))
+        if index and self.counter:
+            builder.begin(micro_batch_name(self.counter, index), "Add", Phase.FORWARD)
+            counter = builder.add("add", graph.tensors[self.counter], builder.constant(index, np.int64))
             builder.nodes[-1] = replace(builder.nodes[-1], micro_batch=index)
-            self.names[RANDOM_COUNTER] = counter.name
+            self.names[self.counter] = counter.name
 
     def _add_micro_batch(self, index: int) -> None:
         for node in self.repeated:

@@ -17,9 +17,10 @@ _TAKE_CONSTANTS_LITERALLY = ("div", "divisor_grad", "clip", "clip_grad")
 
 def _seeds_of(graph: Graph, nodes: Sequence[Node]) -> list[str]:
     """The tensors that the backward pass starts from."""
-    made = {name for node in nodes for name in node.outputs}
+    others = {*graph.updates, *(name for node in nodes for name in node.outputs)}
+    others.update(name for node in nodes if node.phase is Phase.FORWARD for name in node.inputs)
     read = dict.fromkeys(name for node in nodes if node.phase is not Phase.FORWARD for name in node.inputs)
-    sources = [graph.tensors[name] for name in read if name not in made and name not in graph.updates]
+    sources = [graph.tensors[name] for name in read if name not in others]
     return [
         tensor.name
         for tensor in sources

@@ -112,7 +112,9 @@ def _add_backward(builder: Builder, forward: Graph, chosen: Sequence[str]) -> di
     name = f"{loss.name}_grad"
     if name in builder.tensors and name not in (*forward.inputs, *forward.parameters):
         rename(builder, {name: builder.fresh_name(name)})
-    seed = builder.declare(name, loss.shape, loss.dtype, Role.GRADIENT, np.ones(loss.shape, loss.dtype))
+    seed = builder.declare(
+        builder.fresh_name(name), loss.shape, loss.dtype, Role.GRADIENT, np.ones(loss.shape, loss.dtype)
+    )
     gradients = differentiate(builder, loss, seed, chosen)
     if not gradients:
         remedy = "Train parameters that it depends on, or take it from another output."
