@@ -37,6 +37,6 @@ cores:
       bandwidth_share: {matmul: 1, convolution: 0.812, reduction: 0.76}  # fitted
     memories:
       # Assumptions: these two levels, with half of a 256 KiB register file for sums, and L2's bandwidth.
-      registers: {size: 128 KiB, holds: outputs, bandwidth: 16384 B/cycle, energy: 0.4 pJ/B}
-      shared: {size: 164 KiB, holds: [inputs, weights], bandwidth: 512 B/cycle, energy: 1 pJ/B}
-      l2: {size: 40 MiB, bandwidth: 5120 B/cycle, energy: 8 pJ/B}  # size [1]; one for all SMs
+      registers: {level: 1, size: 128 KiB, holds: outputs, bandwidth: 16384 B/cycle, energy: 0.4 pJ/B}
+      shared: {level: 2, size: 164 KiB, holds: [inputs, weights], bandwidth: 512 B/cycle, energy: 1 pJ/B}
+      l2: {level: 3, size: 40 MiB, bandwidth: 5120 B/cycle, energy: 8 pJ/B}  # size [1]; one for all SMs

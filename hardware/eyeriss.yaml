@@ -19,8 +19,8 @@ cores:
     # can be costed.
     rates: {fp16: 1, bf16: 1, fp32: 0.25}
     memories:
-      input_pad: {size: 24 B, holds: inputs, spans: [], energy: 0.5 pJ/B}
-      weight_pad: {size: 450 B, holds: weights, spans: [], energy: 0.5 pJ/B}
-      sum_pad: {size: 48 B, holds: outputs, spans: [], energy: 0.5 pJ/B}
+      input_pad: {level: 1, size: 24 B, holds: inputs, spans: [], energy: 0.5 pJ/B}
+      weight_pad: {level: 2, size: 450 B, holds: weights, spans: [], energy: 0.5 pJ/B}
+      sum_pad: {level: 3, size: 48 B, holds: outputs, spans: [], energy: 0.5 pJ/B}
       # The bandwidth is an assumption: four weights, four sums and one input a cycle.
-      buffer: {size: 108 KiB, bandwidth: 18 B/cycle, energy: 7.5 pJ/B}
+      buffer: {level: 4, size: 108 KiB, bandwidth: 18 B/cycle, energy: 7.5 pJ/B}

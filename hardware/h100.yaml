@@ -38,6 +38,6 @@ cores:
       bandwidth_share: {matmul: 1, convolution: 0.812, reduction: 0.76}  # fitted
     memories:
       # Assumptions: these two levels, with half of a 256 KiB register file for sums, and L2's bandwidth.
-      registers: {size: 128 KiB, holds: outputs, bandwidth: 32768 B/cycle, energy: 0.3 pJ/B}
-      shared: {size: 228 KiB, holds: [inputs, weights], bandwidth: 1024 B/cycle, energy: 0.8 pJ/B}
-      l2: {size: 50 MiB, bandwidth: 5120 B/cycle, energy: 7 pJ/B}  # size [1]; one for all SMs
+      registers: {level: 1, size: 128 KiB, holds: outputs, bandwidth: 32768 B/cycle, energy: 0.3 pJ/B}
+      shared: {level: 2, size: 228 KiB, holds: [inputs, weights], bandwidth: 1024 B/cycle, energy: 0.8 pJ/B}
+      l2: {level: 3, size: 50 MiB, bandwidth: 5120 B/cycle, energy: 7 pJ/B}  # size [1]; one for all SMs

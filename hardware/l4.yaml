@@ -36,6 +36,6 @@ cores:
       bandwidth_share: {matmul: 0.644, convolution: 0.828, reduction: 0.989}  # fitted
     memories:
       # Assumptions: these two levels, with half of a 256 KiB register file for sums, and L2's bandwidth.
-      registers: {size: 128 KiB, holds: outputs, bandwidth: 8192 B/cycle, energy: 0.3 pJ/B}
-      shared: {size: 100 KiB, holds: [inputs, weights], bandwidth: 256 B/cycle, energy: 0.8 pJ/B}
-      l2: {size: 48 MiB, bandwidth: 1536 B/cycle, energy: 7 pJ/B}  # size [1]; one for all SMs
+      registers: {level: 1, size: 128 KiB, holds: outputs, bandwidth: 8192 B/cycle, energy: 0.3 pJ/B}
+      shared: {level: 2, size: 100 KiB, holds: [inputs, weights], bandwidth: 256 B/cycle, energy: 0.8 pJ/B}
+      l2: {level: 3, size: 48 MiB, bandwidth: 1536 B/cycle, energy: 7 pJ/B}  # size [1]; one for all SMs

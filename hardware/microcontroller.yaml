@@ -16,8 +16,8 @@ cores:
     vector: {lanes: 4, energy: 1 pJ}
     rates: {int8: 1, fp16: 0.03125, fp32: 0.015625}  # 128, 4 and 2 MACs a cycle
     memories:
-      buffer: {size: 24 KiB, bandwidth: 128 B/cycle, energy: 0.5 pJ/B}
-      sram: {size: 512 KiB, bandwidth: 4 GB/s, single_port: true, energy: 4 pJ/B}
+      buffer: {level: 1, size: 24 KiB, bandwidth: 128 B/cycle, energy: 0.5 pJ/B}
+      sram: {level: 2, size: 512 KiB, bandwidth: 4 GB/s, single_port: true, energy: 4 pJ/B}
 
 buses:
   - {between: [npu, offchip], bandwidth: 0.5 GB/s, energy: 1 pJ/B}

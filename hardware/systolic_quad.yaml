@@ -18,9 +18,9 @@ cores:
     vector: {lanes: 128, energy: 0.9 pJ}
     rates: {fp32: 0.5, tf32: 0.5, fp16: 1, bf16: 1, int8: 2}
     memories:
-      weight_registers: {size: 16 B, holds: weights, spans: [], energy: 0.1 pJ/B}
-      accumulators: {size: 4 KiB, holds: outputs, spans: [2], energy: 0.4 pJ/B}
-      sram: {size: 8 MiB, bandwidth: 512 B/cycle, energy: 12.5 pJ/B}
+      weight_registers: {level: 1, size: 16 B, holds: weights, spans: [], energy: 0.1 pJ/B}
+      accumulators: {level: 2, size: 4 KiB, holds: outputs, spans: [2], energy: 0.4 pJ/B}
+      sram: {level: 3, size: 8 MiB, bandwidth: 512 B/cycle, energy: 12.5 pJ/B}
 
 links:
   - &ring {between: [core0, core1], bandwidth: 256 B/cycle, energy: 2 pJ/B}

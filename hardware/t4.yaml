@@ -34,6 +34,6 @@ cores:
       bandwidth_share: {matmul: 1, convolution: 0.828, reduction: 0.827}  # fitted
     memories:
       # Assumptions: these two levels, with half of a 256 KiB register file for sums, and L2's bandwidth.
-      registers: {size: 128 KiB, holds: outputs, bandwidth: 8192 B/cycle, energy: 0.6 pJ/B}
-      shared: {size: 64 KiB, holds: [inputs, weights], bandwidth: 256 B/cycle, energy: 1.5 pJ/B}
-      l2: {size: 4 MiB, bandwidth: 1024 B/cycle, energy: 10 pJ/B}  # size [1]; one for all SMs
+      registers: {level: 1, size: 128 KiB, holds: outputs, bandwidth: 8192 B/cycle, energy: 0.6 pJ/B}
+      shared: {level: 2, size: 64 KiB, holds: [inputs, weights], bandwidth: 256 B/cycle, energy: 1.5 pJ/B}
+      l2: {level: 3, size: 4 MiB, bandwidth: 1024 B/cycle, energy: 10 pJ/B}  # size [1]; one for all SMs

@@ -1,9 +1,13 @@
 """Habits and slips in hand-written files: templates, comments, stray quotes, memories out of order."""
 
+import json
+
 import numpy as np
 import pytest
+from ruamel.yaml import YAML
 
 import tilegrad as tg
+from support import ROOT, shared
 from tilegrad.cli import main
 from tilegrad.files import read_table
 
@@ -48,13 +52,6 @@ def test_templates_in_a_recipe_and_a_mapping_reach_a_sweep(write, tmp_path):
     mapping = write("pinned: &p {cores: [0]}\nnodes: {Gemm: *p}")
     table = tg.sweep(recipe, "edge_npu", {"mapping": [mapping]}, store=tmp_path / "store", progress=False)
     assert table.parameters.tolist() == [2 * (4 * 4 + 4)]
-
-
-def test_memories_out_of_order_get_a_note(write):
-    *start, inner, outer = CHIP.replace("8 KiB", "8 KiB, bandwidth: 64 B/cycle").splitlines()
-    for order, noted in (([inner, outer], False), ([outer, inner], True)):
-        notes = tg.load_accelerator(write("\n".join(start + order))).notes
-        assert any("sram is listed before the smaller buffer" in note for note in notes) == noted
 
 
 @pytest.mark.parametrize(
@@ -111,3 +108,41 @@ def test_a_report_does_not_replace_an_input(write, capsys):
     assert main(["analyze", "mlp", "--hardware", str(chip), "--precision", "FP16", "--report", str(chip)]) == 2
     assert "would replace" in capsys.readouterr().err
     assert chip.read_text(encoding="utf-8") == CHIP
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("sram: {size: 2 MiB", "buffer: {size: 8 KiB", "line 6.*sram: it is listed before the smaller buffer"),
+        ("buffer: {level: 1, size: 8 KiB", "sram: {size: 2 MiB", "line 7.*a `level`, or none"),
+        ("buffer: {level: 1, size: 8 KiB", "sram: {level: 1, size: 2 MiB", "line 7.*the `level` of buffer"),
+    ],
+)
+def test_an_unclear_order_of_memories_is_refused(write, first, second, cause):
+    memories = [f"      {each}, bandwidth: 64 B/cycle}}" for each in (first, second)]
+    with pytest.raises(tg.TilegradError, match=cause):
+        tg.load_accelerator(write("\n".join(CHIP.splitlines()[:5] + memories)))
+
+
+def test_levels_let_an_inner_memory_be_the_larger(write, tmp_path):
+    chip = tg.load_accelerator(
+        write(CHIP.replace("size: 8", "level: 1, size: 8").replace("size: 2 M", "level: 2, size: 2 K"))
+    )
+    again = tg.load_accelerator(tg.save_accelerator(chip, tmp_path / "saved.yaml"))
+    assert set(chip.cores[0].homes) == set(again.cores[0].homes) == {"npu.sram"}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "hardware").glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_bundled_file_survives_a_program_that_sorts_keys(write, path):
+    def costs(chip):
+        summary = tg.analyze({"model": "mlp", "config": {"hidden": [8]}, "loss": "none"}, chip).summary
+        return summary["latency_cycles"], pytest.approx(summary["energy_j"])
+
+    assert costs(write(json.dumps(YAML(typ="safe").load(path), sort_keys=True))) == costs(path)
+
+
+def test_a_zigzag_memory_before_a_smaller_one_gets_a_note():
+    data = YAML(typ="safe").load(shared("third_party/zigzag/tpu_like.yaml"))
+    assert not any("listed before" in note for note in tg.load_accelerator(data).notes)
+    next(iter(data["memories"].values()))["size"] = 2**30
+    assert any("listed before the smaller" in note for note in tg.load_accelerator(data).notes)

@@ -26,8 +26,8 @@ cores:
       accumulator: 32 bit
     rates: {fp32: 0.5, fp16: 1}
     memories:
-      registers: {size: 16 B, holds: weights, spans: [], energy: 0.1 pJ/B}
-      sram: {size: 2 MiB, bandwidth: 64 B/cycle, single_port: true, energy: 2 pJ/B}
+      registers: {level: 1, size: 16 B, holds: weights, spans: [], energy: 0.1 pJ/B}
+      sram: {level: 2, size: 2 MiB, bandwidth: 64 B/cycle, single_port: true, energy: 2 pJ/B}
   simd:
     vector: {lanes: 1000, energy: 0.5 pJ}
     uses: l2

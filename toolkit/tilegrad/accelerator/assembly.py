@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from tilegrad.accelerator.records import Accelerator, Channel, Flow, Level, Slot
 from tilegrad.accelerator.topology import Topology
@@ -82,19 +81,7 @@ def connect(
     if cut_off := cut_off_cores(chip, stranded):
         raise document.error((), f"no route joins off-chip memory and {listing(cut_off)}. Add a link or a bus.")
     unused = [f"{name} has no route to off-chip memory and is not used." for name in stranded]
-    return replace(chip, notes=tuple(dict.fromkeys((*chip.notes, *unused, *_doubts_about_order(chip)))))
-
-
-def _doubts_about_order(chip: Accelerator) -> list[str]:
-    """Only their order says which memory is inside which, and a program that sorts keys changes it unseen."""
-    return [
-        f"{inner.name} is listed before the smaller {outer.name}, and so is read as nearer to the array. "
-        "If that is not meant, list the memories innermost first."
-        for levels in dict.fromkeys(core.datapath.levels for core in chip.cores)
-        for slot in Slot
-        for inner, outer in pairwise(level for level in levels if slot in level.slots)
-        if inner.size_bytes > outer.size_bytes
-    ]
+    return replace(chip, notes=tuple(dict.fromkeys((*chip.notes, *unused))))
 
 
 def cut_off_cores(chip: Accelerator, stranded: Iterable[str]) -> list[str]:

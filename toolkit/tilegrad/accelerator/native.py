@@ -20,7 +20,15 @@ from tilegrad.accelerator.assembly import (
     home_level,
     spans_core,
 )
-from tilegrad.accelerator.native_schema import OPERANDS, ArraySpec, ChipSpec, CoreSpec, SharedSpec, StorageSpec
+from tilegrad.accelerator.native_schema import (
+    OPERANDS,
+    ArraySpec,
+    ChipSpec,
+    CoreSpec,
+    LevelSpec,
+    SharedSpec,
+    StorageSpec,
+)
 from tilegrad.accelerator.records import Accelerator, Core, Datapath, Level, Memory, Port, Slot, ThreadBlocks
 from tilegrad.errors import listing, nearest
 from tilegrad.files import Document, Spellings, Where, fold, validate
@@ -220,10 +228,29 @@ class _NativeChip:
                 raise self.document.error((*where, axis), f"the factors multiply to {used:,}; the axis has {size:,}.")
         return tuple(dataflow)
 
+    def _innermost_first(self, spec: CoreSpec, where: Where) -> list[tuple[str, LevelSpec]]:
+        """A program that sorts keys changes the listed order unseen, so that counts only where the sizes agree."""
+        memories = sorted(spec.memories.items(), key=lambda item: item[1].level or 0)
+        if any(stated.level for _, stated in memories) and not memories[0][1].level:
+            raise self.document.error((*where, memories[0][0]), "give every memory of the core a `level`, or none.")
+        for (name, inner), (other, outer) in itertools.combinations(memories, 2):
+            if set(inner.holds).isdisjoint(outer.holds) or inner.level != outer.level:
+                continue
+            if inner.level:
+                message = f"it has the `level` of {name}, and holds an operand of that too. Give it another."
+                raise self.document.error((*where, other), message)
+            if inner.size > outer.size:
+                raise self.document.error(
+                    (*where, name),
+                    f"it is listed before the smaller {other}, so it is unclear which is nearer to the array. "
+                    "List the memories innermost first, or give each a `level`, from 1 for the innermost.",
+                )
+        return memories
+
     def _levels(self, spec: CoreSpec, array: list[int], where: Where) -> tuple[Level, ...]:
         every_axis = tuple(range(len(array)))
         levels = []
-        for name, stated in spec.memories.items():
+        for name, stated in self._innermost_first(spec, (*where, "memories")):
             place = (*where, "memories", name)
             axes = every_axis if stated.spans is None else self._axes(stated.spans, array, (*place, "spans"))
             served = max(

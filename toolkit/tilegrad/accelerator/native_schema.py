@@ -80,6 +80,7 @@ class SharedSpec(StorageSpec):
 
 
 class LevelSpec(SharedSpec):
+    level: Count | None = None  # the lowest is nearest to the array
     spans: Listed[Count] | None = None  # axes, from 1
 
 

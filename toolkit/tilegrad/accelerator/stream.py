@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,25 @@ def read_zigzag(document: Document, default_name: str) -> Accelerator:
     link = Connection(("core0", OFFCHIP), False, max(offchip.read_bytes_per_cycle, offchip.write_bytes_per_cycle))
     cores = _cover_families([core], notes)
     chip = Accelerator(file.spec.name or default_name, DEFAULT_CLOCK_HZ, cores, memories, offchip, (), 0, tuple(notes))
-    return connect(chip, [link], {"core0": tuple(dict.fromkeys(core.homes)), OFFCHIP: (OFFCHIP,)}, document)
+    reached = {"core0": tuple(dict.fromkeys(core.homes)), OFFCHIP: (OFFCHIP,)}
+    return _with_doubts_about_order(connect(chip, [link], reached, document))
 
 
 def read_stream(document: Document, default_name: str) -> Accelerator:
-    return _StreamChip(document).build(default_name)
+    return _with_doubts_about_order(_StreamChip(document).build(default_name))
+
+
+def _with_doubts_about_order(chip: Accelerator) -> Accelerator:
+    """In these formats only their order says which memory is inside which, and a program may have sorted the keys."""
+    doubts = [
+        f"{inner.name} is listed before the smaller {outer.name}, and so is read as nearer to the array. "
+        "If that is not meant, list the memories innermost first."
+        for levels in dict.fromkeys(core.datapath.levels for core in chip.cores)
+        for slot in Slot
+        for inner, outer in pairwise(level for level in levels if slot in level.slots)
+        if inner.size_bytes > outer.size_bytes
+    ]
+    return replace(chip, notes=tuple(dict.fromkeys((*chip.notes, *doubts))))
 
 
 def _core(

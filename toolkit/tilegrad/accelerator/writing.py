@@ -131,8 +131,8 @@ def _core(core: Core, clock_hz: float) -> dict[str, Any]:
         launch=_amount(datapath.launch_cycles, "us", 1e6 / clock_hz),
         efficiency=dict(datapath.efficiency),
         memories={
-            level.name: _level(level) | {"spans": [axis + 1 for axis in level.served_axes]}
-            for level in datapath.levels
+            level.name: {"level": number, **_level(level), "spans": [axis + 1 for axis in level.served_axes]}
+            for number, level in enumerate(datapath.levels, 1)
             if level.name not in core.homes
         },
         uses=[level.name for level in datapath.levels if level.name in core.homes] or None,
