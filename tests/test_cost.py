@@ -81,7 +81,7 @@ def test_loops_with_one_label_fold_onto_an_axis():
     work = conv(4, 1, 8, 1, 1, 3, 1, 1, 1, 3)
     loops = tuple(replace(loop, label="OX") if loop.label == "B" else loop for loop in work.nest.loops)
     assert compute_cycles(work, core((12, 8), ("OX", "K"))) == 4
-    assert compute_cycles(replace(work, nest=replace(work.nest, loops=loops)), core((12, 8), ("OX", "K"))) == 1
+    assert compute_cycles(work._replace(nest=replace(work.nest, loops=loops)), core((12, 8), ("OX", "K"))) == 1
 
 
 def test_folding_matches_brute_force():
@@ -117,7 +117,7 @@ def test_only_working_steps_count():
     work = gemm(10, 4, 8)
     nest = replace(work.nest, loops=(Loop(10, PARALLEL, "OX", steps=5), *work.nest.loops[1:]))
     for block in (1, 3, 10):
-        cost = tile_cost(replace(work, nest=nest, block=(block, 4, 8)), core(levels=split_homes()))
+        cost = tile_cost(work._replace(nest=nest, block=(block, 4, 8)), core(levels=split_homes()))
         assert cost.cycles == 5
         assert cost.compute_energy_j / PJ == pytest.approx(5 * 32 * 0.5)
         assert cost.write_bytes[Slot.OUTPUT] == 40
@@ -177,7 +177,7 @@ def test_flows_on_one_port_contend_and_granules_round_up():
 
 
 def test_an_operand_of_no_width_never_touches_its_home():
-    work = replace(gemm(1, 4, 8), element_bytes=(1, 1, 0))
+    work = gemm(1, 4, 8)._replace(element_bytes=(1, 1, 0))
     assert tile_cost(work, core(levels=split_homes(granule=16))).write_bytes == (0, 0, 0)
 
 
@@ -273,7 +273,7 @@ def random_case(rng):
     sizes = [rng.choice(options) for options in ([1, 3], [1, 1, 6], [1, 24, 65], [1, 3, 48], [1, 14], [7, 30])]
     window = rng.choice([1, 3])
     work = conv(*sizes, window, window, sizes[4], sizes[5], 1, window // 2, rng.choice(["int8", "fp32"]))
-    work = replace(work, block=tuple(rng.choice([n, rng.randint(1, n)]) for n in work.extents))
+    work = work._replace(block=tuple(rng.choice([n, rng.randint(1, n)]) for n in work.extents))
     levels = [
         level("weights", rng.choice([4, 32]), [Slot.SECOND], (), 1),
         level("sums", rng.choice([128, 512]), [Slot.OUTPUT], (1,), rng.choice([4, 64])),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -137,13 +137,13 @@ def _tile_cost(
     if machine.datapath.thread_blocks:
         # The loop nest still gives the traffic and energy. Its stalls are part of the blocks' efficiency.
         busy_cycles, text = best_choice(_product(nest), machine, extents)
-        cost = replace(cost, cycles=busy_cycles, loop_nest=text)
+        cost = cost._replace(cycles=busy_cycles, loop_nest=text)
     elif (efficiency := _efficiency(machine)) < 1:
         busy_cycles = cost.compute_cycles / efficiency
     else:
         return cost
     utilisation = cost.utilisation * cost.compute_cycles / busy_cycles
-    return replace(cost, cycles=max(cost.cycles, busy_cycles), compute_cycles=busy_cycles, utilisation=utilisation)
+    return cost._replace(cycles=max(cost.cycles, busy_cycles), compute_cycles=busy_cycles, utilisation=utilisation)
 
 
 def cost_notes(datapath: Datapath, data_type: str) -> list[str]:

@@ -44,10 +44,9 @@ def _ranks() -> Ints:
             sequence += [_REUSING_ROLES[role]] * (1, 2, 2, 3, 3, 4, 5, 6, 8)[int(draw() * 9)]
             role = (role + 1 + int(draw() * 2)) % 3
         sequences.append(sequence)
-    rest = [role for role in LoopRole for _ in range(_DEPTH)]
-    return np.array(
-        [[np.flatnonzero(np.array(each + rest) == role)[:_DEPTH] for role in LoopRole] for each in sequences]
-    )
+    rest = bytes(role for role in LoopRole for _ in range(_DEPTH))
+    padded = [np.frombuffer(bytes(each) + rest, np.uint8) for each in sequences]
+    return np.array([[np.flatnonzero(each == role.value)[:_DEPTH] for role in LoopRole] for each in padded])
 
 
 @lru_cache(maxsize=64)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilegrad.graph import Shape
 from tilegrad.ops import Family
 from tilegrad.ops.nest import Nest
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(NamedTuple):
     """One node's share of a task, with its operands in the core's home memories."""
 
     family: Family
@@ -22,8 +21,7 @@ class Work:
     block: tuple[int, ...]  # of each loop, in one sub-tile; no inner level reuses data from one sub-tile to the next
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(NamedTuple):
     cycles: float  # with stalls
     compute_cycles: float  # without stalls, with idle lanes, fill and drain
     compute_energy_j: float

@@ -49,10 +49,11 @@ def _tidied(text: str) -> str:
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:
     found = locate(path)
     try:
-        if not stat.S_ISREG(found.stat().st_mode):  # opening a pipe would wait, and a device may never end
+        status = found.stat()
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait, and a device may never end
             raise TilegradError(f"{path} is a folder, a pipe or a device. Give the path of a file.")
         with found.open("rb") as stream:
-            raw = stream.read(MAX_TEXT_BYTES + 1)
+            raw = stream.read(min(status.st_size, MAX_TEXT_BYTES) + 1)  # `read` allocates all that it is asked for
     except (OSError, UnicodeError) as error:
         raise TilegradError(f"{path} cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
     if len(raw) > MAX_TEXT_BYTES:

@@ -61,8 +61,10 @@ class Index:
     @property
     def loop(self) -> int | None:
         """The loop that this axis simply is, if there is one."""
-        plain = len(self.terms) == 1 and not self.lookup and (self.offset, self.divisor, self.extent) == (0, 1, 1)
-        return self.terms[0][0] if plain and self.terms[0][1] == 1 else None
+        if len(self.terms) != 1 or self.lookup or self.offset or self.divisor != 1 or self.extent != 1:
+            return None
+        loop, coefficient = self.terms[0]
+        return loop if coefficient == 1 else None
 
     def span(self, box: Box, size: int) -> Span:
         if self.lookup:

@@ -12,6 +12,8 @@ from tilegrad.accelerator.records import Slot
 from tilegrad.ops.nest import Index
 from tilegrad.tiler.pattern import Operand, Pattern
 
+_Scales = tuple[tuple[int | None, int], ...]  # one member's part of `Pattern.scales`
+
 
 @lru_cache(maxsize=16384)
 def least_bytes(pattern: Pattern, home_of_slot: tuple[int, ...], alignment_bytes: int) -> tuple[int, ...]:
@@ -33,43 +35,40 @@ def least_bytes(pattern: Pattern, home_of_slot: tuple[int, ...], alignment_bytes
     return tuple(needs)
 
 
-def _terms(pattern: Pattern, operand: Operand, index: Index, sizes: Any) -> list[tuple[int | None, Any, int]]:
-    """For each loop of an index that has more than one value: its axis, its extent and its coefficient."""
-    terms = []
-    for loop, coefficient in index.terms:
-        size, axis = pattern.members[operand.member].nest.loops[loop].size, pattern.loop_axes[operand.member][loop]
-        if size != 1:
-            extent = size if axis is None else sizes[axis] * (size // pattern.axes[axis].size)
-            terms.append((axis, extent, abs(coefficient)))
-    return terms
-
-
 def _least(count: Any, size: int) -> Any:
     return np.minimum(count, size) if isinstance(count, np.ndarray) else min(count, size)
 
 
-def _axis_footprint(terms: list[tuple[int | None, Any, int]], index: Index, size: int) -> Any:
+def _axis_footprint(scales: _Scales, index: Index, size: int, sizes: Any) -> Any:
+    if (loop := index.loop) is not None:
+        axis, scale = scales[loop]
+        return scale if axis is None else sizes[axis] * scale
+    # For each loop that has more than one value, its extent and its coefficient.
+    terms = [
+        (scale if axis is None else sizes[axis] * scale, abs(coefficient))
+        for (axis, scale), coefficient in ((scales[loop], coefficient) for loop, coefficient in index.terms)
+        if axis is not None or scale != 1
+    ]
     if index.lookup:
-        return _least(math.prod(extent for _, extent, _ in terms), size)
-    if index.loop is not None:
-        return terms[0][1] if terms else 1
-    reach = sum((extent - 1) * coefficient for _, extent, coefficient in terms)
+        return _least(math.prod(extent for extent, _ in terms), size)
+    reach = sum((extent - 1) * coefficient for extent, coefficient in terms)
     if index.divisor > 1:
         return _least(-(-reach // index.divisor) + index.extent, size)
-    step = math.gcd(*(coefficient for *_, coefficient in terms)) if terms and index.extent == 1 else 1
+    step = math.gcd(*(coefficient for _, coefficient in terms)) if terms and index.extent == 1 else 1
     return _least(reach / step + index.extent, size)
 
 
 def footprint(pattern: Pattern, operand: Operand, sizes: Any) -> Any:
     """An upper bound on the elements that a sub-tile touches. `sizes` are numbers or arrays, one for each axis."""
-    axes = zip(operand.index_map, operand.shape, strict=True)
-    return math.prod(_axis_footprint(_terms(pattern, operand, index, sizes), index, size) for index, size in axes)
+    scales, elements = pattern.scales[operand.member], 1
+    for index, size in zip(operand.index_map, operand.shape, strict=True):
+        elements = elements * _axis_footprint(scales, index, size, sizes)
+    return elements
 
 
 def region_elements(pattern: Pattern, operand: Operand, extents: tuple[int, ...]) -> float:
     """The elements that a task may touch: for a lookup, the whole table."""
-    axes = zip(operand.index_map, operand.shape, strict=True)
+    scales, axes = pattern.scales[operand.member], zip(operand.index_map, operand.shape, strict=True)
     return math.prod(
-        size if index.lookup else float(_axis_footprint(_terms(pattern, operand, index, extents), index, size))
-        for index, size in axes
+        size if index.lookup else float(_axis_footprint(scales, index, size, extents)) for index, size in axes
     )

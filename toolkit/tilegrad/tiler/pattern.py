@@ -102,18 +102,35 @@ class Pattern:
             and last_reader[read] <= result.member
         )
 
+    @cached_property
+    def scales(self) -> tuple[tuple[tuple[int | None, int], ...], ...]:
+        """For each member and loop: its axis and its steps in one unit of that, or None and its whole size."""
+        return tuple(
+            tuple(
+                (axis, loop.size if axis is None else loop.size // self.axes[axis].size)
+                for loop, axis in zip(member.nest.loops, axes, strict=True)
+            )
+            for member, axes in zip(self.members, self.loop_axes, strict=True)
+        )
+
+    @cached_property
+    def _stored_bytes(self) -> tuple[tuple[int, ...], ...]:
+        """For each member and operand, the bytes that an element takes in memory."""
+        return tuple(
+            tuple(0 if (member, at) in self.in_registers else size for at, size in enumerate(each.element_bytes))
+            for member, each in enumerate(self.members)
+        )
+
     def member_box(self, member: int, box: Box) -> Box:
-        spans = []
-        for loop, axis in zip(self.members[member].nest.loops, self.loop_axes[member], strict=True):
-            if axis is None:
-                spans.append(range(loop.size))
-            else:
-                scale = loop.size // self.axes[axis].size
-                spans.append(range(box[axis].start * scale, box[axis].stop * scale))
-        return tuple(spans)
+        return tuple(
+            [
+                range(scale) if axis is None else range(box[axis].start * scale, box[axis].stop * scale)
+                for axis, scale in self.scales[member]
+            ]
+        )
 
     def member_extents(self, member: int, extents: Sequence[int]) -> tuple[int, ...]:
-        return tuple(map(len, self.member_box(member, tuple(map(range, extents)))))
+        return tuple([scale if axis is None else extents[axis] * scale for axis, scale in self.scales[member]])
 
     def region(self, operand: Operand, box: Box) -> Region:
         return region_of(operand.index_map, self.member_box(operand.member, box), operand.shape)
@@ -128,9 +145,8 @@ class Pattern:
 
     def work(self, member: int, extents: Sequence[int], block: Sequence[int]) -> Work:
         each = self.members[member]
-        sizes = tuple(0 if (member, at) in self.in_registers else size for at, size in enumerate(each.element_bytes))
         task, sub_tile = self.member_extents(member, extents), self.member_extents(member, block)
-        return Work(each.family, each.nest, each.shapes, sizes, each.data_type, task, sub_tile)
+        return Work(each.family, each.nest, each.shapes, self._stored_bytes[member], each.data_type, task, sub_tile)
 
 
 @lru_cache(maxsize=32768)
