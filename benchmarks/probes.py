@@ -18,7 +18,6 @@ def prepare_tilegrad():
     import onnx.parser
 
     import tilegrad as tg
-    from tilegrad.accelerator.edit import with_changes
 
     # The package loads its parts on first use, and imports are not to be timed.
     for module in pkgutil.walk_packages(tg.__path__, "tilegrad."):
@@ -29,7 +28,7 @@ def prepare_tilegrad():
         graph = tg.load_workload(onnx.parser.parse_model(onnx_text) if onnx_text else workload, dims=dims)
         if precision:
             graph = tg.with_precision(graph, precision)
-        chip = with_changes(tg.load_accelerator(hardware), changes or {})
+        chip = tg.with_changes(hardware, changes or {})
         summary = tg.analyze(graph, chip, fusion=fusion, effort="quick").summary
         return {key: int(summary[key]) for key in ("latency_cycles", "offchip_bytes")}
 

@@ -2,7 +2,8 @@
 
 A time is CPU time after imports, from the files to a latency. A cold one is of a fresh process in an empty folder; a
 warm one repeats the job in that process, loading included, on changed hardware. S is Stream's time on ResNet-18 in the
-same run. The exit status is 1 if a figure misses its limit.
+same run; ours are far shorter and so vary more, and each is the median of a few runs.
+The exit status is 1 if a figure misses its limit.
 """
 
 import argparse
@@ -94,18 +95,25 @@ def measure(tool, python, job):
         return json.loads(output.read_text())
 
 
-class Bench:
-    """Runs each distinct job once, so that rows can share it."""
+def median(timings):
+    """The run with the median time. Each of its warm figures is a median too."""
+    middle = sorted(timings, key=lambda timing: timing["cpu_s"])[len(timings) // 2]
+    warm = zip(*(timing.get("warm", ()) for timing in timings), strict=True)
+    return {**middle, "warm": [median(each) for each in warm]}
 
-    def __init__(self, files):
-        self.files = files
+
+class Bench:
+    """Measures each distinct job once, so that rows can share it."""
+
+    def __init__(self, files, repeats):
+        self.files, self.repeats = files, repeats
         self.stream_s = None
         self.timings = {}
 
     def run(self, **job):
         key = json.dumps(job, sort_keys=True)
         if key not in self.timings:
-            self.timings[key] = measure("tilegrad", sys.executable, job)
+            self.timings[key] = median([measure("tilegrad", sys.executable, job) for _ in range(self.repeats)])
         return self.timings[key]
 
     def path(self, relative):
@@ -203,9 +211,10 @@ def main(arguments=None):
     parser.add_argument(
         "--only", choices=["tilegrad", "stream"], help="run one side; limits that need S are not judged"
     )
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each of our jobs (default: 3)")
     options = parser.parse_args(arguments)
 
-    bench = Bench(options.files.resolve())
+    bench = Bench(options.files.resolve(), options.repeats)
     if options.only != "tilegrad":
         job = bench.stream_job("resnet18")
         python = shutil.which(options.stream_python or stream_environment())

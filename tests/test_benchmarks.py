@@ -17,6 +17,7 @@ def test_limits_come_from_the_peers_time_and_a_miss_fails(tmp_path):
     peer.write_text(f"#!/bin/sh\necho '{timing}' > \"$4\"\n")
     peer.chmod(0o755)
     options = ["--case", "resnet18", "--files", shared("third_party/stream"), "--stream-python", peer]
+    options += ["--repeats", "1"]
     finished = subprocess.run(
         [sys.executable, ROOT / "benchmarks/stream_peer.py", *options], capture_output=True, text=True
     )
