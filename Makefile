@@ -1,6 +1,8 @@
 # Each target first makes .venv, and needs only Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes, and without bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-wheel test-oldest lab lint benchmark
 
@@ -8,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/tilegrad analyze resnet18 --hardware edge_npu --report report.html
 
 test: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Builds the wheel, installs it in a new environment outside the checkout, and uses it there.
 test-wheel: .venv/.installed

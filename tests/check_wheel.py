@@ -25,12 +25,6 @@ def run(*command, folder=None):
     return done.stdout
 
 
-@pytest.fixture(autouse=True)
-def _keep_bytecode(monkeypatch):
-    """uv compiles nothing as it installs, so each process would otherwise compile all that it imports."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built by way of the sdist, from a copy of the checkout that has been worked in."""
