@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -53,3 +53,8 @@ def checked_names(argument: str, names: object, kinds: str = "a name") -> tuple[
     if not all(isinstance(item, str) for item in items):
         refuse(argument, names, f"Give {kinds} or a list of them")
     return tuple(map(str, items))
+
+
+def require_dims(dims: object) -> None:
+    if not isinstance(dims, Mapping | None):
+        raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")

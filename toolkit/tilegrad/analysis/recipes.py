@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -40,7 +41,7 @@ from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_tr
 from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS, with_precision
 
-RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
+_SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
 
 _OPTIMIZERS: dict[str, Any] = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "lamb": LAMB, "none": None}
 _HARDWARE_KEYS = ("cores", "operational_array")
@@ -89,6 +90,10 @@ class _Recipe(Versioned):
     ignore_index: Integer | None = None
     output: Text | None = None
     precision: Annotated[str, choice(PRECISIONS)] | None = None
+
+
+def is_recipe(path: Path) -> bool:
+    return path.name.strip().lower().endswith(_SUFFIXES)
 
 
 def load_recipe(

@@ -101,13 +101,15 @@ class Search:
         excess = max(0, schedule.peak_bytes - self._budget_bytes) if self._budget_bytes else 0
         return (excess, *OBJECTIVES[self.objective](schedule))
 
+    def _link_cycles(self, offchip_bytes: int) -> float:
+        return offchip_bytes / max(pool.offchip_bytes_per_cycle[-1] for pool in self.first.tiling.pools)
+
     def _has_doubtful_stacks(self) -> bool:
         """Stacks save traffic, and their small bands idle the cores. They surely pay only where the links are full."""
         tiling = self.first.tiling
         if tiling.strategy.pins or not any(wave.allocation.repeats for wave in tiling.waves):
             return False
-        rate = max(pool.offchip_bytes_per_cycle[-1] for pool in tiling.pools)
-        return self.first.offchip_bytes / rate < _FULL_LINKS * self.first.latency_cycles
+        return self._link_cycles(self.first.offchip_bytes) < _FULL_LINKS * self.first.latency_cycles
 
     def _has_fused_large_tensors(self) -> bool:
         """Whether fusion keeps more bytes off the links than the step moves, so that undoing it is hopeless."""
@@ -121,8 +123,7 @@ class Search:
             for name in node.outputs
             if name not in group.writes
         )
-        rate = max(pool.offchip_bytes_per_cycle[-1] for pool in tiling.pools)
-        return 2 * sum(size for size in hidden if size > room / 3) / rate > self.first.latency_cycles
+        return self._link_cycles(2 * sum(size for size in hidden if size > room / 3)) > self.first.latency_cycles
 
     def _neighbours(self, rng: random.Random) -> Iterator[Strategy]:
         """Each setting in turn, and between them changes to the groups that take the most time."""

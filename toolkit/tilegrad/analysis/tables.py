@@ -119,7 +119,7 @@ def _operator_rows(schedule: Schedule) -> list[_OperatorRow]:
             rows[node.source] = _OperatorRow(node.source, node.op_type, node.phase.value, group=node.source)
     for group in dict.fromkeys(wave.group for wave in tiling.waves):
         for member, node in enumerate(group.nodes):
-            row, macs = rows[node.source], group.pattern.member_macs(member, tuple(map(range, group.pattern.extents)))
+            row, macs = rows[node.source], group.pattern.member_macs(member, group.pattern.box)
             if macs or not row.macs:
                 row.group = group.main.source
             row.macs += macs

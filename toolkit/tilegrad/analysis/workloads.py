@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilegrad.analysis.recipes import RECIPE_SUFFIXES, load_recipe, with_overrides
-from tilegrad.arguments import checked_flag
+from tilegrad.analysis.recipes import is_recipe, load_recipe, with_overrides
+from tilegrad.arguments import checked_flag, require_dims
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
 from tilegrad.files import locate_or_bundled
@@ -30,6 +31,10 @@ def bundled_workloads() -> list[str]:
     return sorted(path.stem for path in bundled_folder("workloads").glob("*.yaml"))
 
 
+def locate_workload(source: str | os.PathLike[str]) -> Path:
+    return locate_or_bundled(source, bundled_folder("workloads"), "workload")
+
+
 def load_workload(source: WorkloadSource, dims: Mapping[str, int] | None = None, *, simplify: bool = True) -> Graph:
     """A graph from a bundled name, a recipe (file or dict), an .onnx file, a `ModelProto` or an ONNX Runtime folder.
 
@@ -41,8 +46,7 @@ def load_workload(source: WorkloadSource, dims: Mapping[str, int] | None = None,
     >>> {name: step.tensors[name].shape for name in step.inputs}
     {'input': (8, 784), 'labels': (8,)}
     """
-    if dims is not None and not isinstance(dims, Mapping):
-        raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
+    require_dims(dims)
     simplify = checked_flag("simplify", simplify)
     if isinstance(source, Graph):
         if dims and source.origin is None:
@@ -52,8 +56,8 @@ def load_workload(source: WorkloadSource, dims: Mapping[str, int] | None = None,
     if isinstance(source, Mapping):
         return load_recipe(source, dims, simplify)
     if isinstance(source, str | os.PathLike):
-        source = locate_or_bundled(source, bundled_folder("workloads"), "workload")
-        if source.name.strip().lower().endswith(RECIPE_SUFFIXES):
+        source = locate_workload(source)
+        if is_recipe(source):
             return load_recipe(source, dims, simplify)
     graph = load_onnx(source, dims)
     return cleanup.simplify(graph) if simplify else graph

@@ -12,6 +12,7 @@ from tilegrad.errors import TilegradError
 from tilegrad.files.paths import locate
 
 MAX_TEXT_BYTES = 32 * 2**20
+LFS_POINTER_START = b"version https://git-lfs"
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -25,7 +26,7 @@ _MARKS = (
 def read_text(path: str | os.PathLike[str]) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with its line ends as `\\n`."""
     raw = _read_bytes(path)
-    if raw.startswith(b"version https://git-lfs"):
+    if raw.startswith(LFS_POINTER_START):
         raise TilegradError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if raw.startswith(b"PK\x03\x04"):
         raise TilegradError(f"{path} is an archive or a workbook, not text. Unpack it, or save the sheet as CSV.")

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from tilegrad.errors import TilegradError
+from tilegrad.files.text import LFS_POINTER_START
 
 MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
 _START_BYTES = 64
@@ -27,7 +28,7 @@ _OTHER_FORMATS = (
 
 
 def is_lfs_pointer(path: Path) -> bool:
-    return _start(path).startswith(b"version https://git-lfs")
+    return _start(path).startswith(LFS_POINTER_START)
 
 
 def require_file(path: Path) -> None:

@@ -12,12 +12,12 @@ from onnx import ModelProto
 
 from tilegrad.errors import TilegradError
 from tilegrad.parser.external import FileSlice
+from tilegrad.parser.load import ARTEFACTS, checkpoint_beside
 from tilegrad.parser.protobuf import read_file
 
 # External data up to this size may be a shape or an axis. What is larger is taken for a weight, which costs the same
 # whatever its values.
 _CONSTANT_ELEMENTS = 1024
-_ARTEFACTS = ("training_model.onnx", "optimizer_model.onnx", "checkpoint")
 
 
 def model_digest(source: str | os.PathLike[str] | ModelProto) -> str:
@@ -40,14 +40,11 @@ def _files(source: Path) -> dict[str, Path]:
     """Those that loading may read, by the part that each plays."""
     if source.is_dir():
         files = {path.name: path for path in sorted(source.iterdir()) if path.is_file()}
-        is_training = any(name.endswith(_ARTEFACTS[0]) for name in files)
-        endings = _ARTEFACTS if is_training else (".onnx", "checkpoint")
+        is_training = any(name.endswith(ARTEFACTS[0]) for name in files)
+        endings = ARTEFACTS if is_training else (".onnx", "checkpoint")
         return {name: path for name, path in files.items() if name.lower().endswith(endings)}
-    for ending in ("training_model.onnx", "eval_model.onnx"):
-        checkpoint = source.with_name(source.name.removesuffix(ending) + "checkpoint")
-        if source.name.endswith(ending) and checkpoint.is_file():
-            return {"model": source, "checkpoint": checkpoint}
-    return {"model": source}
+    checkpoint = checkpoint_beside(source)
+    return {"model": source, "checkpoint": checkpoint} if checkpoint else {"model": source}
 
 
 def _external_constants(path: Path) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from tilegrad.arguments import require_dims
 from tilegrad.errors import TilegradError, listing
 from tilegrad.files.paths import locate
 from tilegrad.graph import Graph
@@ -26,6 +27,7 @@ from tilegrad.parser.training import Training, find_training
 # ONNX Runtime's names. It may put one prefix before them all.
 _TRAINING, _EVALUATION, _OPTIMIZER = "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"
 _CHECKPOINT = "checkpoint"
+ARTEFACTS = (_TRAINING, _OPTIMIZER, _CHECKPOINT)
 
 
 def load_onnx(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, int] | None = None) -> Graph:
@@ -39,8 +41,7 @@ def load_onnx(source: str | os.PathLike[str] | ModelProto, dims: Mapping[str, in
     >>> load_onnx(model, dims={"batch": 8}).tensors["y"].shape
     (8, 4)
     """
-    if dims is not None and not isinstance(dims, Mapping):
-        raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
+    require_dims(dims)
     if isinstance(source, ModelProto):
         name = text(source.graph.name) or "model"
         with blaming(name):
@@ -68,12 +69,19 @@ def _checked(source: Source) -> Model:
 def _read_with_checkpoint(path: Path) -> Model:
     with blaming(str(path)):
         model = _checked(read_file(path))
-    for suffix in (_TRAINING, _EVALUATION):
-        checkpoint = path.with_name(path.name.removesuffix(suffix) + _CHECKPOINT)
-        if path.name.endswith(suffix) and os.path.exists(checkpoint):
-            with blaming(str(checkpoint)):
-                return replace(model, checkpoint=read_checkpoint(checkpoint))
+    if checkpoint := checkpoint_beside(path):
+        with blaming(str(checkpoint)):
+            return replace(model, checkpoint=read_checkpoint(checkpoint))
     return model
+
+
+def checkpoint_beside(model: Path) -> Path | None:
+    """The ONNX Runtime checkpoint that belongs to a training or evaluation model, if it is there."""
+    for suffix in (_TRAINING, _EVALUATION):
+        checkpoint = model.with_name(model.name.removesuffix(suffix) + _CHECKPOINT)
+        if model.name.endswith(suffix) and os.path.exists(checkpoint):
+            return checkpoint
+    return None
 
 
 def _read_folder(folder: Path) -> Model:

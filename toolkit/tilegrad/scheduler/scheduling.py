@@ -24,7 +24,7 @@ def schedule_tiles(tiling: Tiling) -> Schedule:
     chip = tiling.accelerator
     _require_within(tiling, "cycles", tiling.lower_bound_cycles)
     groups = dict.fromkeys(wave.group for wave in tiling.waves)
-    _require_within(tiling, "MACs", sum(tile_macs(g.pattern, tuple(map(range, g.pattern.extents))) for g in groups))
+    _require_within(tiling, "MACs", sum(tile_macs(group.pattern, group.pattern.box) for group in groups))
     fabric = Fabric(chip, scarcity=max(0, 1 / tiling.compute_weight - 1))
     residency = Residency(tiling, fabric)
     users = Counter(name for core in chip.cores for name in set(core.homes))

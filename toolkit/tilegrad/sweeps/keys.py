@@ -19,11 +19,10 @@ from typing import Any
 import numpy as np
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.analysis.recipes import RECIPE_SUFFIXES
-from tilegrad.analysis.workloads import WorkloadSource
-from tilegrad.bundled import bundled_folder
+from tilegrad.analysis.recipes import is_recipe
+from tilegrad.analysis.workloads import WorkloadSource, locate_workload
 from tilegrad.errors import TilegradError
-from tilegrad.files import fold, locate_or_bundled, locate_reference, read_yaml
+from tilegrad.files import fold, locate_reference, read_yaml
 from tilegrad.graph import Graph
 from tilegrad.ops import OPERATORS
 from tilegrad.parser.fingerprint import model_digest
@@ -50,8 +49,8 @@ def source_key(source: WorkloadSource) -> str | None:
     if isinstance(source, Mapping):
         return _recipe_key(source, Path())
     if isinstance(source, str | os.PathLike):
-        source = locate_or_bundled(source, bundled_folder("workloads"), "workload")
-        if source.name.strip().lower().endswith(RECIPE_SUFFIXES):
+        source = locate_workload(source)
+        if is_recipe(source):
             document = read_yaml(source)
             return _recipe_key(document.data, document.folder)
     return model_digest(source)

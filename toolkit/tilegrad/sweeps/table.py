@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
-from tilegrad.arguments import checked_flag, checked_integer
+from tilegrad.arguments import checked_flag, checked_integer, require_dims
 from tilegrad.errors import TilegradError
 from tilegrad.sweeps.executors import as_executor, on_executor
 from tilegrad.sweeps.grids import Point, points_of
@@ -53,8 +53,7 @@ def sweep(
     if processes is not None and executor is not None:
         raise TilegradError("processes= counts local processes, so it cannot go with an executor. Leave one out.")
     count = default_processes() if processes is None else checked_integer("processes", processes, 1)
-    if not isinstance(dims, Mapping | None):
-        raise TilegradError(f"dims is a {type(dims).__name__}. Give a dictionary such as {{'batch': 8}}.")
+    require_dims(dims)
     progress, chip = checked_flag("progress", progress), load_accelerator(accelerator)
     fixed |= {f"dims.{name}": size for name, size in (dims or {}).items()}
     points, jobs = points_of(grid, fixed, chip), Jobs(workload, chip, for_store=store is not None)

@@ -68,7 +68,7 @@ class Allocator:
         allocation = self._allocation(group, split, 1)
         group, merges = self.cutter.set_partials_aside(group, split.parts, split.pool)
         self._leave(group, split, allocation, 1)
-        self.cutter.cut(group, allocation, tuple(map(range, group.pattern.extents)))
+        self.cutter.cut(group, allocation, group.pattern.box)
         for node in merges:
             self.add(self.fuser.single(node))
 
@@ -85,7 +85,7 @@ class Allocator:
         stops = stacker.stops(stack)
         for band in range(stack.bands):
             for group, axis, allocation, own in zip(stack.groups, stack.axes, allocations, stops, strict=True):
-                box = list(map(range, group.pattern.extents))
+                box = list(group.pattern.box)
                 box[axis] = range(own[band - 1] if band else 0, own[band])
                 self.cutter.cut(group, allocation, tuple(box))
         for name in (name for group in stack.groups for name in group.writes):

@@ -79,6 +79,10 @@ class Pattern:
         return tuple(axis.size for axis in self.axes)
 
     @cached_property
+    def box(self) -> Box:
+        return tuple(map(range, self.extents))
+
+    @cached_property
     def main(self) -> int:
         """The member that names the group: its largest product, or else its largest node."""
         ranks = [(member.family is Family.PRODUCT, member.nest.points(member.nest.box)) for member in self.members]
