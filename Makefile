@@ -4,13 +4,17 @@ BIN := .venv/bin
 # The tests start many processes, and without bytecode each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-wheel test-oldest lab lint benchmark
+.PHONY: demo test test-slow test-wheel test-oldest lab lint benchmark
 
 demo: .venv/.installed
 	$(BIN)/tilegrad analyze resnet18 --hardware edge_npu --report report.html
 
 test: .venv/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Notebooks in a browser that is slowed twentyfold, and saved, reopened and exported.
+test-slow: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 tests/check_front_ends.py $(ARGS)
 
 # Builds the wheel, installs it in a new environment outside the checkout, and uses it there.
 test-wheel: .venv/.installed

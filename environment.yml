@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - anywidget>=0.9.13
+  - ipython>=8.18
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - ml_dtypes>=0.5
@@ -21,6 +22,7 @@ dependencies:
   - python-flatbuffers>=24.3.25
   - ruamel.yaml>=0.18
   - ruamel.yaml.clib>=0.2.12
+  - scipy>=1.13
   - tqdm>=4.66
   - traitlets>=5.13
   - voila>=0.5.7

@@ -51,7 +51,8 @@ def programs(wheel, tmp_path_factory):
 
 def test_the_wheel_holds_the_code_the_data_and_the_licence_and_nothing_else(wheel):
     tracked = run("git", "ls-files", *DATA, folder=ROOT).splitlines()
-    code = [path.relative_to(ROOT / "toolkit").as_posix() for path in (ROOT / "toolkit").rglob("*.py")]
+    sources = (path for path in (ROOT / "toolkit").rglob("*") if path.suffix in (".py", ".js", ".css"))
+    code = [path.relative_to(ROOT / "toolkit").as_posix() for path in sources]
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     about = {name for name in names if ".dist-info/" in name}

@@ -6,15 +6,21 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
 from support import chromium
 
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("PAT", 240))
 TOKEN = "test"
 FROM_CHECKOUT = (sys.executable, "-m", "tilegrad")
-BARS = ".barlayer .point"
+BARS, AREAS, LINES, POINTS = (
+    ".barlayer .point",
+    ".scatterlayer .js-fill",
+    ".scatterlayer .js-line",
+    ".scatterlayer .point",
+)
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
@@ -52,7 +58,8 @@ def served(command, folder, *options, program=FROM_CHECKOUT):
 
 
 @contextmanager
-def explorer_in_jupyterlab(page, folder, program=FROM_CHECKOUT):
+def jupyterlab(page, folder, program=FROM_CHECKOUT):
+    """Yields a function that opens one of the lessons."""
     options = [
         "--allow-root",
         "--ip=127.0.0.1",
@@ -65,16 +72,74 @@ def explorer_in_jupyterlab(page, folder, program=FROM_CHECKOUT):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     with served("lab", folder, *options, *offline, program=program) as address:
-        page.goto(f"{address}/lab/tree/explorer.ipynb?token={TOKEN}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.connectionStatus === 'connected'"
-        )
+        yield lambda notebook: page.goto(f"{address}/lab/tree/{notebook}?reset&token={TOKEN}")
+
+
+def lab_command(page, command, arguments=None):
+    page.evaluate(
+        "([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})", [command, arguments or {}]
+    )
+
+
+def wait_for_kernel(page):
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.connectionStatus === 'connected'"
+    )
+
+
+def throttle(page, slowdown):
+    page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": slowdown})
+
+
+@contextmanager
+def explorer_in_jupyterlab(page, folder, program=FROM_CHECKOUT, slowdown=1):
+    with jupyterlab(page, folder, program) as open_notebook:
+        open_notebook("explorer.ipynb")
+        wait_for_kernel(page)
+        throttle(page, slowdown)
         page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         yield
 
 
 @contextmanager
-def explorer_in_voila(page, folder, program=FROM_CHECKOUT):
+def explorer_in_voila(page, folder, program=FROM_CHECKOUT, slowdown=1):
     with served("explore", folder, "--Voila.ip=127.0.0.1", program=program) as address:
+        throttle(page, slowdown)
         page.goto(address)
         yield
+
+
+class Traffic:
+    """What a page receives from its kernel, and which hosts it asks for anything."""
+
+    def __init__(self, page):
+        self.size_bytes, self.hosts = 0, set()
+        page.on("websocket", lambda socket: socket.on("framereceived", self._count))
+        page.on("request", lambda request: self.hosts.add(urlsplit(request.url).hostname))
+
+    def _count(self, frame):
+        self.size_bytes += len(frame)
+
+    def take(self):
+        size_bytes, self.size_bytes = self.size_bytes, 0
+        return size_bytes
+
+
+def open_tab(page, title):
+    page.locator(".widget-tab .lm-TabBar-tab", has_text=title).click()
+    return page.locator(".widget-tab-contents > :not(.lm-mod-hidden)")
+
+
+def click_at(page, mark, share=0.5):
+    """Plotly takes clicks on a layer above its marks, and only after a hover."""
+    mark.scroll_into_view_if_needed()
+    box = mark.bounding_box()
+    x, y = box["x"] + box["width"] * share, box["y"] + box["height"] / 2
+    page.mouse.move(x - 1, y)
+    page.mouse.move(x, y)
+    page.wait_for_timeout(300)
+    page.mouse.click(x, y)
+
+
+def bar_count(figure):
+    return sum(len(trace.x) for trace in figure.data if trace.type == "bar")

@@ -1,6 +1,8 @@
 """Paths and guards that tests share."""
 
+import html
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -22,6 +24,12 @@ def shared(relative):
     if not SHARED.is_dir():
         unavailable("../shared is absent")
     return SHARED / relative
+
+
+def table_rows(page):
+    """The text of the cells of each row of HTML, by that of its first."""
+    rows = (re.findall(r"<t[dh]\b[^>]*>(.*?)</t[dh]>", row) for row in re.findall(r"<tr\b.*?</tr>", page))
+    return {html.unescape(first): list(map(html.unescape, rest)) for first, *rest in rows}
 
 
 def chromium():

@@ -40,7 +40,7 @@ def test_a_buffer_is_drawn_at_its_cycles_and_addresses_and_its_name_stays_text()
     result = small_result()
     result.buffers.loc[6, "tensor"] = "<i>dw"
     bar = next(trace for trace in result.address_map("sram1").data if trace.name == "gradient")
-    assert (bar.base, bar.x, bar.y, bar.width) == ((24,), (20,), (160,), (64,))
+    assert (bar.base, bar.x, bar.y, bar.width) == ((24e-9,), (20e-9,), (160,), (64,))
     assert "&lt;i&gt;dw" in bar.hovertext[0]
     assert address_blocks(result, "sram1", (40, 52)).buffer.tolist() == [6, 7]
     view = MemoryView(result)
@@ -57,14 +57,14 @@ def test_many_buffers_are_merged_with_none_lost_and_refined_on_zoom():
     assert areas.sum() == pytest.approx(12_500 * (64 * 20 + 32 * 16 + 64 * 20 + 64 * 8))
     view = MemoryView(result)
     view.memory_choice.value = "sram1"
-    assert len(view.map.to_json()) < 2_000_000
-    view.map.layout.xaxis.range = (52, 104)
-    assert sorted(number for trace in view.map.data for number in trace.customdata) == [11, 13, 14, 15]
+    assert len(view.map.figure.to_json()) < 2_000_000
+    view.map.on_zoom((52e-9, 104e-9))
+    assert sorted(number for trace in view.map.figure.data for number in trace.customdata) == [11, 13, 14, 15]
 
 
 def test_a_result_with_no_buffers_is_shown_empty():
     view = MemoryView({"a": empty_result(), "b": empty_result()})
-    assert (len(view.live), view.map.data) == (0, ())
+    assert (len(view.live), view.map.figure.data) == (0, ())
 
 
 def test_the_bars_of_a_peak_add_up_to_it():
@@ -141,6 +141,6 @@ def test_the_view_follows_its_controls(lesson):
     assert view.live.equals(at_peak)
     view.cycle.value = 0
     assert "activation" not in set(view.live.role)
-    assert view.map.layout.shapes[-1].x0 == 0
+    assert view.map.marks[-1]["x0"] == 0
     view.button.click()
     assert view.live.equals(at_peak)

@@ -175,7 +175,7 @@ def test_the_view_draws_as_it_trains_and_follows_its_controls(lesson, monkeypatc
     drawn = []
 
     def batches(_number):
-        drawn.append(len(view.trace.data[0].x) + len(view.trace.data[4].x))
+        drawn.append(len(view.trace.figure.data[0].x) + len(view.trace.figure.data[4].x))
         return lesson["batch"]
 
     view = NumericsView(lesson["step"], batches, steps=3, scaling="static", log2_scale=36, start=False)

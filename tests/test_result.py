@@ -60,12 +60,22 @@ def all_that_shows(result, folder):
         result.address_map(),
         result.roofline(),
         result.energy_plot(),
+        result.module_plot(),
     ]
-    tables = [result.live_at(), why.utilisation, why.critical_path, why.trials, tg.compare(result)]
+    tables = [result.live_at(), why.utilisation, why.critical_path, why.trials, why.step_trials, why.causes]
+    tables += [tg.compare(result), result.breakdown("module")]
     files = [result.report(folder / "r.html"), result.save_trace(folder / "t.json"), *result.save_tables(folder)]
     return {
         "text": [str(result), repr(result), result._repr_html_(), result.headlines(), str(why), why._repr_html_()],
-        "facts": [result.title, result.notes, result.removed, result.mapping, tg.audit(result)],
+        "facts": [
+            result.title,
+            result.notes,
+            result.removed,
+            result.mapping,
+            result.settings,
+            result.trust,
+            tg.audit(result),
+        ],
         "summary": [(key, type(value), value) for key, value in result.summary.items()],
         "figures": [figure.to_json() for figure in figures],
         "tables": [(table.dtypes.tolist(), table.to_csv()) for table in tables],
@@ -123,7 +133,7 @@ def test_other_files_are_refused_for_what_they_are(result, tmp_path):
     with pytest.raises(tg.TilegradError, match="damaged"):
         tg.load_result(path)
     rewrite(path, {"manifest.json": json.dumps({"format": "tilegrad result", "format_version": 99})})
-    with pytest.raises(tg.TilegradError, match=r"result of format version 99, .* up to version 1\. Upgrade"):
+    with pytest.raises(tg.TilegradError, match=r"result of format version 99, .* up to version 2\. Upgrade"):
         tg.load_result(path)
     with pytest.raises(tg.TilegradError, match="is a 'tilegrad checkpoint', not a tilegrad result"):
         tg.load_result(tg.Trainer(result.step).save(path))

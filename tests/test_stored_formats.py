@@ -18,7 +18,7 @@ RECIPE = {"model": "mlp", "config": {"features": 3, "hidden": [4], "classes": 2,
 BATCH = {"input": np.float32([[1, 2, 3], [-1, 0, 2], [3, 1, -2], [0, 1, 1]]), "labels": [0, 1, 1, 0]}
 
 
-def test_a_result():
+def test_a_result(tmp_path):
     """`tg.analyze` of the product at batch 4 on the chip, saved after `explain()` was shown."""
     result = tg.load_result(FORMATS / "result_v1.result")
     assert result.title == "product on chip"
@@ -31,6 +31,9 @@ def test_a_result():
     assert tg.audit(result) == []
     for figure in (result.gantt(), result.memory_plot(), result.address_map(), result.roofline(), result.energy_plot()):
         assert figure.data
+    assert result.breakdown("module").share.to_dict() == pytest.approx({"fc": 1})
+    assert result.module_plot().data and result.gantt(by="module").data[0].name == "fc"
+    assert "does not record whether" in result.report(tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Doubling the off-chip bandwidth" in str(result.explain())
     assert tg.analyze(tg.load_workload(PRODUCT, {"batch": 4}), CHIP, mapping=result.mapping).summary["macs"] == 24
 

@@ -48,7 +48,10 @@ def test_a_row_is_the_analysis_of_its_point():
         step, tg.with_changes(tg.load_accelerator("edge_npu"), {"offchip.bandwidth": "8 GB/s"})
     ).summary
     assert list(table.columns[:3]) == list(GRID)
-    assert table.iloc[6].to_dict() == {**dict(zip(GRID, (8, "fp16", "8 GB/s"), strict=True)), **summary, "error": None}
+    row = table.iloc[6].to_dict()
+    assert pd.isna(row["tokens_per_s"])
+    point = dict(zip(GRID, (8, "fp16", "8 GB/s"), strict=True))
+    assert row | {"tokens_per_s": None} == {**point, **summary, "error": None}
     assert table.error.notna().tolist() == [False] * 8 + [True] * 4
     pd.testing.assert_frame_equal(table, sweep(processes=1))
 
@@ -145,8 +148,8 @@ def test_damaged_and_newer_points(tmp_path):
         path.write_text(content)
         with pytest.warns(tg.TilegradWarning, match=message):
             pd.testing.assert_frame_equal(sweep({"dims.batch": [1]}, store=tmp_path), first)
-    path.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(tg.TilegradError, match="format version 2"):
+    path.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(tg.TilegradError, match="format version 3"):
         sweep({"dims.batch": [1]}, store=tmp_path)
 
 

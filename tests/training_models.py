@@ -35,3 +35,14 @@ def batch_for(graph, seed=1):
         t.name: (rng.standard_normal(t.shape) if is_float(t.dtype) else rng.integers(0, 2, t.shape)).astype(t.dtype)
         for t in tensors
     }
+
+
+def mlp_recipe(batch=4, width=8, layers=1, **more):
+    """8 features, `layers` hidden layers and 2 classes."""
+    config = {"features": 8, "hidden": [width] * layers, "classes": 2}
+    return {"model": "mlp", "config": config, "dims": {"batch": batch}, **more}
+
+
+def gpt2_recipe(batch=2, seq=4, **sizes):
+    config = {"layers": 1, "hidden": 8, "heads": 2, "ffn": 12, "vocab": 11, "positions": seq, "dropout": 0} | sizes
+    return {"model": "gpt2", "config": config, "dims": {"batch": batch, "seq": seq}}

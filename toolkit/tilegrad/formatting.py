@@ -63,5 +63,28 @@ def format_si(value: float, unit: str) -> str:
     return f"{_three_digits(float(digits) * 10.0 ** (int(exponent) - power))} {_PREFIXES[power]}{unit}"
 
 
+def format_count(value: float) -> str:
+    """A plain number: in full below a million.
+
+    >>> format_count(2470.4), format_count(0.5), format_count(1.25e7)
+    ('2,470', '0.5', '12.5 M')
+    """
+    return _three_digits(value) if abs(value) < 999_999.5 else format_si(value, "")
+
+
+def format_change(old: float, new: float) -> str:
+    """A percentage, or for a large change a ratio.
+
+    >>> format_change(4, 5), format_change(2, 103_000), format_change(8, 1)
+    ('+25.0%', '\xd7 51,500', '\xf7 8')
+    """
+    if not old or not new:
+        return "" if old == new else f"{'to' if old else 'from'} 0"
+    if 0.5 < new / old < 2:
+        return f"{new / old - 1:+.1%}"
+    sign = "\N{MULTIPLICATION SIGN}" if new > old else "\N{DIVISION SIGN}"
+    return f"{sign} {format_count(max(new / old, old / new))}"
+
+
 def _three_digits(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -11,6 +11,11 @@ from pathlib import Path
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
 
+# Voila's own page, less its links to an icon font on another host.
+_TEMPLATE = """{%- extends "voila/templates/lab/index.html.j2" -%}
+{%- block notebook_css -%}{{ super() | replace("https://", "data:text/css,") }}{%- endblock notebook_css -%}
+"""
+
 
 def open_lab(folder: Path, options: Sequence[str]) -> None:
     """Serve the notebooks from `folder` until stopped, with the quick start open."""
@@ -30,7 +35,16 @@ def serve_explorer(options: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="tilegrad-") as folder:
         page = Path(folder, "explorer.ipynb")
         page.write_text(json.dumps(notebook), encoding="utf-8")
-        Voila.launch_instance([str(page), *options])
+        _install_template(Path(folder))
+        Voila.launch_instance([str(page), "--template=tilegrad", *options])
+
+
+def _install_template(folder: Path) -> None:
+    template = folder / "voila/templates/tilegrad"
+    template.mkdir(parents=True)
+    (template / "conf.json").write_text('{"base_template": "lab"}', encoding="utf-8")
+    (template / "index.html.j2").write_text(_TEMPLATE, encoding="utf-8")
+    os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, (str(folder), os.environ.get("JUPYTER_PATH"))))
 
 
 def copy_notebooks(folder: Path) -> list[Path]:

@@ -84,6 +84,8 @@ def _fields(chip: Accelerator) -> Iterator[_Field]:
         yield _Field(f"{name}.array", " x ".join(map(str, datapath.array)), partial(_set_datapath, name, _with_array))
         yield _Field(f"{name}.lanes", datapath.lanes, partial(_set_datapath, name, _with_lanes))
         yield _Field(f"{name}.count", datapath.count, partial(_set_datapath, name, _with_units))
+        launch = f"{datapath.launch_cycles / chip.clock_hz * 1e6:.12g} us"
+        yield _Field(f"{name}.launch", launch, partial(_set_launch, name))
         homes = [home_level(datapath.levels, slot) for slot in Slot]
         for level in datapath.levels:
             if level not in homes:
@@ -171,6 +173,11 @@ def _set_channel(name: str, chip: Accelerator, value: Any) -> Accelerator:
 def _set_datapath(name: str, edit: Callable[[Datapath, Any], Datapath], chip: Accelerator, value: Any) -> Accelerator:
     cores = (replace(core, datapath=edit(core.datapath, value)) if core.name == name else core for core in chip.cores)
     return replace(chip, cores=tuple(cores))
+
+
+def _set_launch(name: str, chip: Accelerator, value: Any) -> Accelerator:
+    cycles = 0.0 if value == "0 us" else files.parse_duration(value) * chip.clock_hz
+    return _set_datapath(name, lambda datapath, _value: replace(datapath, launch_cycles=cycles), chip, value)
 
 
 def _with_array(datapath: Datapath, value: Any) -> Datapath:

@@ -1,57 +1,125 @@
-"""Measures what doubling each part of the hardware would gain."""
+"""Measures what a change of the hardware or of the step would gain, by analysing again with the same options."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
 import pandas as pd
 
-from tilegrad.accelerator.edit import accelerator_fields, with_changes
-from tilegrad.accelerator.records import Accelerator
-from tilegrad.analysis.search import Search
+from tilegrad.accelerator.edit import with_changes
+from tilegrad.accelerator.scaling import CLOCK, OFFCHIP_SIZE, PARTS, Fields, improving_factor, scaled_fields
+from tilegrad.analysis.budget import BudgetError
+from tilegrad.analysis.pipeline import Request
+from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result
+from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
-from tilegrad.tiler import Tiling
+from tilegrad.formatting import format_bytes
+from tilegrad.graph import Phase
+from tilegrad.training.precision import with_precision
 
-TRIAL_COLUMNS = ["change", "latency_cycles", "speedup", "fields", "error"]
+Settings = dict[str, str | int | None]  # by the keys of a sweep's grid
+Report = Callable[[int, int, str], None]  # trials done, trials in all, and the change that is tried next
+_LEANER_SHARE = 0.75  # of the peak: the budget that is tried for a step that fits
 
 
-def doubling_trials(tiling: Tiling) -> pd.DataFrame:
-    """A row a change, best first. The unchanged chip is searched again too, so only the hardware differs."""
+def unheard(_done: int, _count: int, _change: str) -> None:
+    """The report of trials that nobody watches."""
 
-    def latency_cycles(chip: Accelerator) -> int:
-        search = Search(tiling.graph, chip, tiling.strategy, "latency")
-        search.quick()
-        return max(search.best.latency_cycles, 1)
 
-    before = latency_cycles(tiling.accelerator)
-    rows: list[tuple[object, ...]] = []
-    for change, values in _doublings(tiling.accelerator).items():
+class Adviser:
+    """The unchanged step is analysed again too, at the trials' effort, so that only the change differs."""
+
+    def __init__(self, request: Request, result: Result) -> None:
+        self._request = replace(request, effort="quick")
+        self._doublings = dict(_doublings(request))
+        self._step_changes = dict(_step_changes(request, result))
+        self.report: Report = unheard
+
+    def hardware_trials(self) -> pd.DataFrame:
+        rows: list[tuple[object, ...]] = []
+        for change, fields in self._doublings.items():
+            self._announce(len(rows), f"doubling {change}")
+            before = max(self._before["latency_cycles"], 1)
+            try:
+                changed = replace(self._request, chip=with_changes(self._request.chip, fields))
+                after = max(changed.run().summary["latency_cycles"], 1)
+                rows.append((change, after, before / after, fields, None))
+            except TilegradError as error:
+                rows.append((change, None, float("nan"), fields, str(error)))
+        return _best_first(rows, TRIAL_COLUMNS)
+
+    def step_trials(self) -> pd.DataFrame:
+        rows: list[tuple[object, ...]] = []
+        for change, settings in self._step_changes.items():
+            self._announce(len(self._doublings) + len(rows), change)
+            try:
+                rows.append(self._step_row(change, settings))
+            except TilegradError as error:
+                rows.append((change, None, float("nan"), None, None, settings, str(error)))
+        return _best_first(rows, STEP_TRIAL_COLUMNS)
+
+    @cached_property
+    def _before(self) -> Mapping[str, Any]:
+        return self._request.run().summary
+
+    def _announce(self, done: int, change: str) -> None:
+        self.report(done, len(self._doublings) + len(self._step_changes), change)
+
+    def _step_row(self, change: str, settings: Settings) -> tuple[object, ...]:
+        before = self._before
         try:
-            after = latency_cycles(with_changes(tiling.accelerator, values))
-            rows.append((change, after, before / after, values, None))
-        except TilegradError as error:
-            rows.append((change, None, float("nan"), values, str(error)))
-    trials = pd.DataFrame(rows, columns=TRIAL_COLUMNS)
-    return trials.sort_values("speedup", ascending=False, kind="stable", ignore_index=True)
+            after = _changed(self._request, settings).run().summary
+        except BudgetError as error:
+            if "memory_budget" not in settings or error.smallest_bytes >= before["peak_memory_bytes"]:
+                raise
+            return self._step_row(*_within(error.smallest_bytes))
+        if before["samples_per_s"]:
+            speedup = after["samples_per_s"] / before["samples_per_s"]
+        else:
+            speedup = max(before["latency_cycles"], 1) / max(after["latency_cycles"], 1)
+        return change, after["latency_s"], speedup, after["peak_memory_bytes"], after["fits"], settings, None
 
 
-def _doublings(chip: Accelerator) -> dict[str, dict[str, str | int]]:
+def _best_first(rows: list[tuple[object, ...]], columns: list[str]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=columns).astype({"speedup": "float64"})
+    return table.sort_values("speedup", ascending=False, kind="stable", ignore_index=True)
+
+
+def _doublings(request: Request) -> Iterator[tuple[str, Fields]]:
     """Of changes that gain the same, the first here is advised."""
-    known = accelerator_fields(chip)
-    names = {
-        "the off-chip bandwidth": [f"{chip.offchip.name}.bandwidth"],
-        "the bandwidth of the links": [f"{channel.name}.bandwidth" for channel in chip.channels],
-        "the on-chip memory": [f"{memory.name}.size" for memory in chip.memories],
-        "the bandwidth of the on-chip memory": [f"{memory.name}.bandwidth" for memory in chip.memories],
-        "the MAC arrays": [f"{core.name}.array" for core in chip.cores],
-        "the vector lanes": [f"{core.name}.lanes" for core in chip.cores],
-        "the number of cores": ["cores.count"],
-    }
-    changes = {change: {n: _doubled(known[n]) for n in each if n in known} for change, each in names.items()}
-    return {change: values for change, values in changes.items() if values}
+    for part in PARTS:
+        if part not in (CLOCK, OFFCHIP_SIZE) and (fields := scaled_fields(request.chip, part, improving_factor(part))):
+            yield part.phrase, fields
 
 
-def _doubled(value: str | int) -> str | int:
-    """Twice the leading number: of a quantity, or of an array's first axis."""
-    if isinstance(value, int):
-        return 2 * value
-    number, space, rest = value.partition(" ")
-    return f"{2 * float(number):.15g}{space}{rest}"
+def _step_changes(request: Request, result: Result) -> Iterator[tuple[str, Settings]]:
+    step, summary = request.step, result.summary
+    if step.precision in ("fp32", "tf32"):
+        rates = {name for core in request.chip.cores for name, _ in core.datapath.rates}
+        half = "fp16" if "fp16" in rates and "bf16" not in rates else "bf16"
+        yield f"running in {half.upper()}", {"precision": half}
+    for name in (name for name in step.dims if name.lower() in ("batch", "batch_size") and summary["samples_per_s"]):
+        if size := 2 * step.dims[name] if summary["fits"] else step.dims[name] // 2:
+            yield f"a batch of {size:,}", {f"dims.{name}": size}
+    phases = set(result.operators.phase)
+    if request.memory_budget is not None and Phase.RECOMPUTE in phases:
+        yield "no recomputation", {"memory_budget": None}
+    elif Phase.BACKWARD in phases:
+        leaner = int(_LEANER_SHARE * summary["peak_memory_bytes"])
+        yield _within(leaner if summary["fits"] else summary["offchip_capacity_bytes"])
+
+
+def _within(budget_bytes: int) -> tuple[str, Settings]:
+    return f"recomputing to stay within {format_bytes(budget_bytes)}", {"memory_budget": budget_bytes}
+
+
+def _changed(request: Request, settings: Mapping[str, Any]) -> Request:
+    ((key, value),) = settings.items()
+    if key == "memory_budget":
+        return replace(request, memory_budget=value)
+    if key == "precision":
+        return replace(request, step=with_precision(request.step, value))
+    return replace(request, step=load_workload(request.step, {key.removeprefix("dims."): value}))

@@ -32,6 +32,7 @@ class BudgetError(TilegradError):
 class Planned(NamedTuple):
     step: Graph
     search: Search
+    notes: tuple[str, ...] = ()
 
     @property
     def schedule(self) -> Schedule:
@@ -42,6 +43,17 @@ def within_budget(step: Graph, budget_bytes: int, plan: Callable[[Graph], Search
     plain = Planned(step, plan(step))
     if plain.schedule.peak_bytes <= budget_bytes:
         return plain
+    planned = _recomputed(plain, budget_bytes, plan, strategy)
+    added = planned.schedule.latency_cycles / plain.schedule.latency_cycles - 1
+    note = (
+        f"The memory budget of {format_bytes(budget_bytes)} caused recomputation: without it the peak is "
+        f"{format_bytes(plain.schedule.peak_bytes)}. The step's time changes by {added:+.1%}."
+    )
+    return planned._replace(notes=(note,))
+
+
+def _recomputed(plain: Planned, budget_bytes: int, plan: Callable[[Graph], Search], strategy: Strategy) -> Planned:
+    step = plain.step
     safe = with_safe_updates(step)
     layout = Layout(safe)
     chooser = Chooser(issue_order(safe, layout, strategy.early_updates), layout, plain.schedule.tiling)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from tilegrad.analysis.result import Result
+from tilegrad.analysis.throughput import RATE_KEYS
 from tilegrad.errors import TilegradError
 
 _RELATIVE = {"latency_s": "latency", "energy_j": "energy", "peak_memory_bytes": "peak_memory"}
@@ -35,4 +36,5 @@ def compare(*results: Result | Mapping[str, Result] | Iterable[Result]) -> pd.Da
     if not rows:
         raise TilegradError("compare needs at least one result.")
     table = pd.DataFrame([dict(row) for row in rows.values()], index=pd.Index(list(rows), name="result"))
+    table = table.astype({key: "float64" for key in RATE_KEYS if key in table})
     return table.assign(**{f"relative_{name}": table[key] / table[key].iloc[0] for key, name in _RELATIVE.items()})

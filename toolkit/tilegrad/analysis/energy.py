@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from tilegrad.accelerator.records import Core
 from tilegrad.cost import home_levels
@@ -37,3 +38,15 @@ def energy_by_component(schedule: Schedule) -> dict[tuple[str, str], float]:
             joules[channel.name, "link"] += transfer.size_bytes * channel.j_per_byte
     joules["static", "static"] = chip.static_power_w * schedule.latency_cycles / chip.clock_hz
     return joules
+
+
+def burst_joules(schedule: Schedule) -> Iterator[float]:
+    """For each transfer, hop and burst. The first hop bears the memories at both ends."""
+    chip = schedule.tiling.accelerator
+    memories = {memory.name: memory for memory in (*chip.memories, chip.offchip)}
+    for transfer in schedule.transfers:
+        ends = memories[transfer.source.buffer.memory].read_j_per_byte
+        ends += sum(memories[target.memory].write_j_per_byte for target in transfer.targets)
+        for hop, channel in enumerate(transfer.route):
+            j_per_byte = channel.j_per_byte + (0 if hop else ends)
+            yield from (burst.size_bytes * j_per_byte for burst in transfer.bursts)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
+from tilegrad.analysis.headlines import headlines
 from tilegrad.errors import TilegradError
-from tilegrad.formatting import format_bytes, format_joules, format_seconds, format_si
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from tilegrad.analysis.explanation import Explanation
+    from tilegrad.analysis.pipeline import Request
     from tilegrad.graph import Graph
     from tilegrad.scheduler import Schedule
 
@@ -36,8 +37,16 @@ _COLUMN_NAMES = {
 }
 # Each table of a result, with the columns that it has at least.
 COLUMNS = {table: tuple(names.split()) for table, names in _COLUMN_NAMES.items()}
-_TEXT = "node op_type phase group core fused tile loop_nest tensor link source target kind role memory region component"
-_FRACTIONS = "cycles energy_j compute_cycles peak_macs_per_cycle bytes_per_cycle stall_cycles read_cycles write_cycles"
+TRIAL_COLUMNS = ["change", "latency_cycles", "speedup", "fields", "error"]
+STEP_TRIAL_COLUMNS = ["change", "latency_s", "speedup", "peak_memory_bytes", "fits", "settings", "error"]
+_TEXT = (
+    "node op_type phase group core fused tile loop_nest tensor link source target kind role memory region component "
+    "module"
+)
+_FRACTIONS = (
+    "cycles energy_j compute_cycles peak_macs_per_cycle bytes_per_cycle stall_cycles vector_cycles read_cycles "
+    "write_cycles"
+)
 _FLAGS = "streamed offchip writes single_port"
 _DTYPES = {
     column: dtype
@@ -51,11 +60,19 @@ def column_dtype(column: str) -> str:
     return _DTYPES.get(column, "int64")
 
 
+class Advice(NamedTuple):
+    """The attributes of an explanation that take further analyses."""
+
+    advice: str
+    trials: pd.DataFrame
+    step_trials: pd.DataFrame | None  # None if they were not run
+
+
 class Saved(NamedTuple):
     """What was worked out from a schedule before the result went to a file."""
 
     mapping: dict[str, Any] | None = None
-    advice: tuple[str, pd.DataFrame] | None = None  # with the trials that it rests on
+    advice: Advice | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,14 +102,43 @@ class Result:
     # A result read from a file has neither of these.
     schedule: Schedule | None = None  # for `verify`; its contents may change in any release
     step: Graph | None = None  # the graph that was costed, with the recomputation chosen for a budget
+    settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # dimensions, precision, options, version
+    trust: str = field(default="", kw_only=True)  # whether this hardware was ever scored against measurements
+    _request: Request | None = field(default=None, kw_only=True)
     _saved: Saved = field(default_factory=Saved, kw_only=True)
-    _explanations: list[Explanation] = field(default_factory=list, init=False)  # the last, whose advice `save` keeps
+    _explanations: list[Explanation] = field(default_factory=list, init=False)  # at most one; `save` keeps its advice
 
-    def gantt(self, window: tuple[float, float] | None = None) -> Figure:
-        """A lane for each core and used link. `window` is a range of cycles to show in more detail."""
+    def breakdown(self, by: str = "operator", *, depth: int | None = None) -> pd.DataFrame:
+        """The latency and the energy, shared by "operator", "module", "op_type" or "phase". The longest comes first.
+
+        `time_s` and `energy_j` add up to the summary's, and `share` to 1. `depth` keeps that many parts of a module's
+        path.
+
+        >>> import tilegrad as tg
+        >>> sorted(tg.analyze("mlp", "edge_npu").breakdown("phase").index)
+        ['backward', 'forward', 'optimizer']
+        """
+        from tilegrad.analysis.breakdown import breakdown
+
+        return breakdown(self, by, depth)
+
+    def gantt(self, window: tuple[float, float] | None = None, *, by: str = "phase", find: str = "") -> Figure:
+        """A lane for each core and used link. `window` is a range of cycles to show in more detail.
+
+        Bars are coloured `by` "phase", "module" or "op_type". With `find`, those without that text in a name fade.
+        """
         from tilegrad.plots.timeline import gantt
 
-        return gantt(self, window)
+        return gantt(self, window, by, find)
+
+    def module_plot(self, module: str = "", *, join_repeats: bool = True) -> Figure:
+        """The time, energy and memory of each part of a module, or by default of the model.
+
+        Numbered layers are summed as `layers.*`, unless `join_repeats` is false or `module` names one of them.
+        """
+        from tilegrad.plots.modules import module_plot
+
+        return module_plot(self, module, join_repeats)
 
     def memory_plot(self, memory: str | None = None, window: tuple[float, float] | None = None) -> Figure:
         """Bytes live in one memory over time, stacked by role. The off-chip memory is the default."""
@@ -113,14 +159,15 @@ class Result:
         return live_at(self, cycle, memory)
 
     def explain(self) -> Explanation:
-        """What bounds the step, its critical path, and the hardware change that would help most."""
+        """What bounds the step, its critical path, and the changes that would help most."""
         from tilegrad.analysis.explanation import Explanation
 
-        explanation = Explanation(self)
-        if measured := measured_advice(self):
-            explanation.advice, explanation.trials = measured
-        self._explanations[:] = [explanation]
-        return explanation
+        if not self._explanations:
+            explanation = Explanation(self)
+            if saved := self._saved.advice:
+                vars(explanation).update({key: value for key, value in saved._asdict().items() if value is not None})
+            self._explanations.append(explanation)
+        return self._explanations[0]
 
     def roofline(self) -> Figure:
         """A point for each group with MACs, under the roofs of compute and off-chip bandwidth."""
@@ -175,26 +222,10 @@ class Result:
 
     def headlines(self) -> list[tuple[str, str, str]]:
         """The summary for people: a label, a figure and its context."""
-        summary = self.summary
-        cycles = f"{summary['latency_cycles']:,} cycles at {format_si(summary['clock_hz'], 'Hz')}"
-        capacity = f"{format_bytes(summary['offchip_capacity_bytes'])} off chip"
-        excess = format_bytes(summary["peak_memory_bytes"] - summary["offchip_capacity_bytes"])
-        return [
-            ("Latency", format_seconds(summary["latency_s"]), f"{cycles}; bound {summary['lower_bound_cycles']:,}"),
-            ("Energy", format_joules(summary["energy_j"]), "one step"),
-            (
-                "Peak memory",
-                format_bytes(summary["peak_memory_bytes"]),
-                f"of {capacity}" if summary["fits"] else f"DOES NOT FIT: {excess} more than the {capacity}",
-            ),
-            ("Saved for backward", format_bytes(summary["saved_for_backward_bytes"]), "parameters aside"),
-            ("Off-chip traffic", format_bytes(summary["offchip_bytes"]), "read and written"),
-            ("Work", format_si(summary["macs"], "MAC"), f"in {len(self.tasks):,} tasks"),
-            ("Parameters", f"{summary['parameters']:,}", f"{summary['trainable_parameters']:,} trainable"),
-        ]
+        return headlines(self.summary, len(self.tasks), self.settings.get("micro_batches", 1))
 
     def __str__(self) -> str:
-        lines = [self.title, *(f"  {label:<19}{figure:>13}  {context}" for label, figure, context in self.headlines())]
+        lines = [self.title, *(f"  {label:<19}{figure:>17}  {context}" for label, figure, context in self.headlines())]
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def __repr__(self) -> str:
@@ -206,11 +237,11 @@ class Result:
         return summary_html(self)
 
 
-def measured_advice(result: Result) -> tuple[str, pd.DataFrame] | None:
+def measured_advice(result: Result) -> Advice | None:
     """The advice and its trials, if they are known. They take several analyses, so this never works them out."""
     for explanation in result._explanations if result.schedule is not None else ():
         if "trials" in vars(explanation):
-            return explanation.advice, explanation.trials
+            return Advice(explanation.advice, explanation.trials, vars(explanation).get("step_trials"))
     return result._saved.advice
 
 

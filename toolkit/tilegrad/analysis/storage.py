@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,23 +11,39 @@ import numpy as np
 import pandas as pd
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue
 
-from tilegrad.analysis.advice import TRIAL_COLUMNS
-from tilegrad.analysis.result import COLUMNS, Result, Saved, column_dtype, measured_advice
+from tilegrad.analysis.result import (
+    COLUMNS,
+    STEP_TRIAL_COLUMNS,
+    TRIAL_COLUMNS,
+    Advice,
+    Result,
+    Saved,
+    column_dtype,
+    measured_advice,
+)
 from tilegrad.analysis.stored_tables import StoredTable, packed, unpacked
+from tilegrad.analysis.throughput import rates
 from tilegrad.errors import TilegradError
 from tilegrad.files.archives import open_archive, write_archive
 from tilegrad.files.stored import Format, Header, Record, first_fault
 
-RESULT = Format("tilegrad result", 1, "Result.save")
+RESULT = Format("tilegrad result", 2, "Result.save")
 _FURTHER_COLUMNS = {
     "tasks": ("stall_cycles", "group_number"),
     "memories": ("read_cycles", "write_cycles", "single_port"),
+}
+_SINCE_VERSION_2 = {
+    "operators": ("module",),
+    "tasks": ("launch_cycles", "vector_cycles"),
+    "transfers": ("energy_j",),
+    "buffers": ("module",),
 }
 # The table in which each key is listed once, and the columns that refer to it.
 _REFERENCES = {
     ("tasks", "task"): (("dependencies", "producer"), ("dependencies", "consumer"), ("accesses", "task")),
     ("buffers", "buffer"): (("accesses", "buffer"), ("transfers", "source_buffer"), ("transfers", "target_buffer")),
     ("memories", "memory"): (("buffers", "memory"),),
+    ("operators", "node"): (("tasks", "node"),),
     ("channels", "link"): (("transfers", "link"),),
 }
 _LARGEST, _SLOWEST = 1e36, 1e-36  # far past any real figure, and their products stay finite
@@ -39,7 +55,7 @@ _Rate = Annotated[float, Field(ge=_SLOWEST, le=_LARGEST)]
 
 class _Summary(Record):
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, bool | _Count | float]  # those of a later release
+    __pydantic_extra__: dict[str, bool | _Count | float | None]  # those of a later release
 
     latency_cycles: Annotated[int, Field(ge=0, lt=2**63)]
     latency_s: _Amount
@@ -56,6 +72,10 @@ class _Summary(Record):
     offchip_capacity_bytes: _Count
     peak_macs_per_cycle: _Amount
     offchip_bytes_per_cycle: _Rate
+    samples_per_s: _Amount | None = None
+    tokens_per_s: _Amount | None = None
+    mfu: _Amount | None = None
+    power_w: _Amount | None = None
 
 
 def _checked_summary(summary: dict[str, Any]) -> dict[str, Any]:
@@ -75,9 +95,20 @@ class _Trial(Record):
     error: str | None
 
 
+class _StepTrial(Record):
+    change: str
+    latency_s: _Amount | None
+    speedup: _Amount | None
+    peak_memory_bytes: _Count | _Amount | None
+    fits: bool | None
+    settings: dict[str, str | int | None]
+    error: str | None
+
+
 class _Advice(Record):
     text: str
     trials: list[_Trial]
+    step_trials: list[_StepTrial] | None = None
 
 
 class _Manifest(Header):
@@ -89,6 +120,8 @@ class _Manifest(Header):
     mapping: dict[str, JsonValue] | None
     advice: _Advice | None
     tables: dict[str, StoredTable]
+    settings: dict[str, str | _Count | int | None] | None = None
+    trust: str = ""
 
 
 def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
@@ -105,7 +138,10 @@ def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
         "notes": result.notes,
         "removed": result.removed,
         "mapping": result._saved.mapping if result.schedule is None else result.mapping,
-        "advice": advice and {"text": advice[0], "trials": advice[1].replace({np.nan: None}).to_dict("records")},
+        "advice": advice
+        and {"text": advice.advice, "trials": _records(advice.trials), "step_trials": _records(advice.step_trials)},
+        "settings": dict(result.settings),
+        "trust": result.trust,
         "tables": {name: table.model_dump(exclude_none=True) for name, table in described.items()},
     }
     return write_archive(path, RESULT, manifest, arrays.items())
@@ -125,13 +161,24 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         if fault := next(_faults(tables), None):
             raise archive.damaged(fault)
     named: dict[str, Any] = {"notes": tuple(manifest.notes), "removed": tuple(manifest.removed), **tables}
-    saved = Saved(manifest.mapping, (manifest.advice.text, _trials(manifest.advice)) if manifest.advice else None)
-    return Result(manifest.workload, manifest.accelerator, manifest.summary, _saved=saved, **named)
+    named |= {"settings": manifest.settings or {"version": manifest.tilegrad_version}, "trust": manifest.trust}
+    # Version 1 has no rates. All but the throughput follow from its tables.
+    missing = rates(manifest.summary, tables["operators"], None)
+    summary = manifest.summary | {key: value for key, value in missing.items() if key not in manifest.summary}
+    saved = Saved(manifest.mapping, _advice(manifest.advice) if manifest.advice else None)
+    return Result(manifest.workload, manifest.accelerator, summary, _saved=saved, **named)
 
 
-def _trials(advice: _Advice) -> pd.DataFrame:
-    table = pd.DataFrame([trial.model_dump() for trial in advice.trials], columns=TRIAL_COLUMNS)
-    return table.astype({"speedup": "float64"})
+def _records(trials: pd.DataFrame | None) -> object:
+    return None if trials is None else trials.replace({np.nan: None}).to_dict("records")
+
+
+def _advice(stored: _Advice) -> Advice:
+    def table(trials: Sequence[Record], columns: list[str]) -> pd.DataFrame:
+        return pd.DataFrame([trial.model_dump() for trial in trials], columns=columns).astype({"speedup": "float64"})
+
+    step_trials = None if stored.step_trials is None else table(stored.step_trials, STEP_TRIAL_COLUMNS)
+    return Advice(stored.text, table(stored.trials, TRIAL_COLUMNS), step_trials)
 
 
 def _faults(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
@@ -140,8 +187,10 @@ def _faults(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     Each check relies on those before it, so take only the first fault.
     """
     for name, columns in COLUMNS.items():
-        for column in (*columns, *_FURTHER_COLUMNS.get(name, ())):
-            if column not in getattr(tables.get(name), "columns", ()):
+        present = getattr(tables.get(name), "columns", ())
+        later = [column for column in _SINCE_VERSION_2.get(name, ()) if column in present]
+        for column in (*columns, *_FURTHER_COLUMNS.get(name, ()), *later):
+            if column not in present:
                 yield f"{name} has no column {column}"
             if fault := _column_fault(name, column, tables[name][column]):
                 yield f"{name}.{column} {fault}"

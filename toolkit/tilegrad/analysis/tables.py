@@ -11,11 +11,13 @@ from typing import Any
 import pandas as pd
 
 from tilegrad.accelerator.records import Core
-from tilegrad.analysis.energy import energy_by_component
+from tilegrad.analysis.energy import burst_joules, energy_by_component
+from tilegrad.analysis.modules import UNNAMED, graph_modules
 from tilegrad.analysis.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
 from tilegrad.analysis.result import COLUMNS, Result, column_dtype
+from tilegrad.analysis.throughput import rates
 from tilegrad.cost import Cost, peak_macs_per_cycle
-from tilegrad.graph import Phase, Role
+from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops import Family
 from tilegrad.ops.regions import describe
 from tilegrad.scheduler import Buffer, Schedule, Task
@@ -25,7 +27,8 @@ from tilegrad.tiler.records import box_text, fused_names, tile_macs
 Row = tuple[Any, ...]
 
 
-def tabulate(schedule: Schedule) -> Result:
+def tabulate(schedule: Schedule, step: Graph) -> Result:
+    """`step` is the graph that was asked about: its micro-batches are not unrolled."""
     tiling, chip = schedule.tiling, schedule.tiling.accelerator
     operators = _operator_rows(schedule)
     tops: dict[str, int] = defaultdict(int)
@@ -45,7 +48,7 @@ def tabulate(schedule: Schedule) -> Result:
         "energy": [(*key, joules) for key, joules in energy_by_component(schedule).items()],
     }
     graph, peak_bytes = tiling.graph, schedule.peak_bytes
-    summary = {
+    summary: dict[str, Any] = {
         "latency_cycles": schedule.latency_cycles,
         "latency_s": schedule.latency_cycles / chip.clock_hz,
         "energy_j": float(sum(row[-1] for row in rows["energy"])),
@@ -68,10 +71,29 @@ def tabulate(schedule: Schedule) -> Result:
     tables["tasks"]["stall_cycles"] = pd.Series(stalls, dtype="float64")
     numbers = {group: number for number, group in enumerate(dict.fromkeys(task.group for task in schedule.tasks))}
     tables["tasks"]["group_number"] = pd.Series([numbers[task.group] for task in schedule.tasks], dtype="int64")
+    _add_details(tables, schedule)
+    summary |= rates(summary, tables["operators"], step)
     notes = (*graph.notes, *chip.notes, *tiling.notes)
     return Result(
-        graph.name, chip.name, summary, notes=notes, removed=graph.removed, schedule=schedule, step=graph, **tables
+        graph.name, chip.name, summary, notes=notes, removed=graph.removed, schedule=schedule, step=step, **tables
     )
+
+
+def _add_details(tables: dict[str, pd.DataFrame], schedule: Schedule) -> None:
+    """The columns that let `breakdown` and `explain` account for all time and energy."""
+    chip, tasks = schedule.tiling.accelerator, schedule.tasks
+    launches = [round(chip.cores[task.tile.core].datapath.launch_cycles) for task in tasks]
+    tables["tasks"]["launch_cycles"] = pd.Series(launches, dtype="int64")
+    tables["tasks"]["vector_cycles"] = pd.Series(map(_vector_cycles, tasks), dtype="float64")
+    tables["transfers"]["energy_j"] = pd.Series(burst_joules(schedule), dtype="float64")
+    of_node, of_tensor = graph_modules(schedule.tiling.graph)
+    tables["operators"]["module"] = tables["operators"].node.map(of_node).astype("str")
+    tables["buffers"]["module"] = tables["buffers"].tensor.map(of_tensor).fillna(UNNAMED).astype("str")
+
+
+def _vector_cycles(task: Task) -> float:
+    costs = zip(task.group.pattern.members, task.costs, strict=True)
+    return sum(cost.compute_cycles for member, cost in costs if member.family is not Family.PRODUCT)
 
 
 def _saved_for_backward_bytes(tiling: Tiling) -> int:

@@ -81,6 +81,10 @@ class Waits:
             raise TilegradError(f"There is no task {task!r} among the {len(self._tasks):,}. See result.tasks.task.")
         return self._wait(self._tasks[task])
 
+    def of_burst(self, transfer: int, start_cycle: int) -> Wait:
+        wanted = (start_cycle, "transfer", transfer)
+        return self._wait(next(event for event in self._events[None] if event[1:4] == wanted))
+
     def critical_path(self) -> pd.DataFrame:
         """In order of time. Each row waited for the one above; `cycles` and `gap_cycles` add up to the latency."""
         rows = []

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from tilegrad.backend.rounding import held, widened
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph, Node, ancestors
 from tilegrad.ops import OPERATORS, Operator, Tile
@@ -70,6 +71,7 @@ class Plan:
 
         live: dict[str, Array] = {}
         for instruction in self.instructions:
+            stop_if_cancelled()
             node = instruction.node
             for name in node.inputs:
                 if name not in live:

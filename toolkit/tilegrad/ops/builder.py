@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph, Node, Phase, Role, Shape, Tensor, Value
 from tilegrad.ops.limits import MAX_RANK, FoldingBudget, require_node_count
@@ -93,6 +94,7 @@ class Builder:
         return self.add_many(op, *inputs, **attrs)[0]
 
     def add_many(self, op: str, /, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+        stop_if_cancelled()
         operator = OPERATORS[op]
         require_node_count(len(self.nodes) + 1)
         tables = [value for value in attrs.values() if isinstance(value, tuple) and len(value) > MAX_RANK]

@@ -10,35 +10,36 @@ from tilegrad.analysis.occupancy import buffers_in, memory_record
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
 from tilegrad.plots.arguments import time_window
-from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain
+from tilegrad.plots.notebook import Figure
+from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, in_palette_order, plain, time_frame
 from tilegrad.plots.timeline import MAX_BARS
 
 _EDGES = ["start_cycle", "end_cycle", "offset_bytes", "top_bytes"]
 
 
 def address_map(result: Result, memory: str | None = None, window: Window | None = None) -> go.Figure:
-    """Each buffer as a rectangle over its cycles and addresses, coloured by role. White is free.
+    """Each buffer as a rectangle over its cycles and addresses, coloured by role. The rest is free.
 
-    Merged blocks are paler where they are partly free. There is a trace for each of the memory's roles, whatever the
-    window, so a widget can refine the figure in place.
+    Merged blocks are paler where they are partly free.
 
     >>> import tilegrad as tg
     >>> "parameter" in [trace.name for trace in address_map(tg.analyze("mlp", "edge_npu")).data]
     True
     """
-    window = time_window(result, window)
+    window, clock_hz = time_window(result, window), result.summary["clock_hz"]
     record = memory_record(result, memory)
     peak_bytes, capacity_bytes = record["peak_bytes"], record["capacity_bytes"]
     unit_bytes, unit = byte_unit(peak_bytes)
     blocks = address_blocks(result, memory, window)
     roles = in_palette_order(buffers_in(result, memory).role.unique(), ROLE_COLOURS)
-    traces = [_trace(role, blocks[blocks.role == role], window, peak_bytes) for role in roles]
+    traces = [_trace(role, blocks[blocks.role == role], window, peak_bytes, clock_hz) for role in roles]
 
     title = f"Addresses in {plain(record['memory'], 40)}: peak {format_bytes(peak_bytes)}"
     title += f", capacity {format_bytes(capacity_bytes)}"
+    layout = time_frame(title, window, clock_hz, height=420)
     if (blocks["count"] > 1).any():
-        title += f" ({blocks['count'].sum():,} buffers merged into {len(blocks):,} blocks)"
-    layout = frame(title, window, height=480)
+        merged = f"{blocks['count'].sum():,} buffers merged into {len(blocks):,} blocks"
+        layout["title"]["subtitle"] = {"text": merged, "font": {"size": 11}}
     layout |= {"barmode": "overlay", "hovermode": "closest"}
     layout["xaxis"]["showgrid"] = False
     top = 1.04 * max(peak_bytes, 1) / unit_bytes
@@ -49,7 +50,7 @@ def address_map(result: Result, memory: str | None = None, window: Window | None
         layout["shapes"] = [across | {"line": {"color": INK, "width": 1.5, "dash": "dash"}}]
         label = {"xref": "paper", "x": 1, "y": level, "yanchor": "bottom", "showarrow": False, "bgcolor": "white"}
         layout["annotations"] = [label | {"text": f"capacity, exceeded by {format_bytes(peak_bytes - capacity_bytes)}"}]
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)
 
 
 def address_blocks(
@@ -101,7 +102,7 @@ def _area(blocks: pd.DataFrame) -> pd.Series[float]:
     return (blocks.end_cycle - blocks.start_cycle).astype(float) * (blocks.top_bytes - blocks.offset_bytes)
 
 
-def _trace(role: str, blocks: pd.DataFrame, window: Window, peak_bytes: int) -> go.Bar:
+def _trace(role: str, blocks: pd.DataFrame, window: Window, peak_bytes: int, clock_hz: float) -> go.Bar:
     unit_bytes, _ = byte_unit(peak_bytes)
     start, end, bottom, top = blocks[_EDGES].to_numpy(float).T
     # An outline parts neighbours, but it would hide a block of only a few pixels.
@@ -109,8 +110,8 @@ def _trace(role: str, blocks: pd.DataFrame, window: Window, peak_bytes: int) -> 
     return go.Bar(
         name=plain(role),
         orientation="h",
-        base=start.tolist(),
-        x=(end - start).tolist(),
+        base=(start / clock_hz).tolist(),
+        x=((end - start) / clock_hz).tolist(),
         y=((bottom + top) / 2 / unit_bytes).tolist(),
         width=((top - bottom) / unit_bytes).tolist(),
         marker={

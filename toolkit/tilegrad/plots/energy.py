@@ -6,7 +6,8 @@ import plotly.graph_objects as go
 
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_joules
-from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, plain
+from tilegrad.plots.notebook import Figure
+from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, label_margin, plain
 
 _COMPONENTS_SHOWN = 16
 _COLOURS = {"compute": BLUE, "memory": ORANGE, "link": GREEN, "static": GREY}
@@ -42,15 +43,17 @@ def energy_plot(result: Result) -> go.Figure:
             )
         )
     title = f"Energy of {plain(result.title)}: {format_joules(total_j)}"
-    layout = frame(title, (0, 1.25 * max((bar[2] for bar in bars), default=1)), 132 + 26 * max(len(bars), 2))
+    layout = frame(title, (0, 1.35 * max((bar[2] for bar in bars), default=1)), 132 + 26 * max(len(bars), 2))
     layout["barmode"] = "overlay"
     layout["xaxis"] |= {"title": {"text": "energy a step"}, "ticksuffix": "J", "minexponent": 0}
+    labels = [plain(bar[0], 26) for bar in bars]
+    layout["margin"]["l"] = label_margin(labels)
     layout["yaxis"] = {
         "tickvals": list(range(len(bars))),
-        "ticktext": [plain(bar[0], 26) for bar in bars],
+        "ticktext": labels,
         "range": [max(len(bars), 1) - 0.5, -0.5],
         "ticklabelstandoff": 6,
         "showgrid": False,
         "zeroline": False,
     }
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
 
+from tilegrad.analysis.bottleneck import cause_text
 from tilegrad.analysis.explanation import Explanation
+from tilegrad.formatting import format_seconds
 from tilegrad.plots.markup import VERBATIM, table_html
 
 _ROWS_SHOWN = 6
 
 
-def explanation_html(explanation: Explanation) -> str:
-    """The sentences, the busiest resources and the longest steps of the critical path."""
-    first, *rest = map(escape, explanation.sentences())
-    busiest = explanation.utilisation.head(_ROWS_SHOWN).to_dict("records")
+def explanation_html(explanation: Explanation, sentences: Sequence[str]) -> str:
+    """The sentences, what the critical path is spent on, and its longest steps."""
+    first, *rest = map(escape, sentences)
+    clock_hz = explanation.result.summary["clock_hz"]
     longest = explanation.critical_path.sort_values("cycles", ascending=False, kind="stable").head(_ROWS_SHOWN)
-    resources = [(row["resource"], row["kind"], f"{row['share']:.0%}") for row in busiest]
+    causes = [
+        (cause_text(row), f"{row['share']:.0%}", f"{row['estimated_speedup']:.2f}")
+        for row in explanation.causes[explanation.causes.share >= 0.005].to_dict("records")
+    ]
     steps = [
-        (f"{row['kind']} {row['number']} ({row['name']})", row["waited_for"], f"{row['cycles']:,}")
+        (f"{row['kind']} {row['number']} ({row['name']})", row["waited_for"], format_seconds(row["cycles"] / clock_hz))
         for row in longest.to_dict("records")
     ]
     return (
         f'<div class="{VERBATIM}"><p><b>{first}</b><br>{"<br>".join(rest)}</p>'
-        f"{table_html(('Resource', 'Kind', 'Busy'), resources, 2)}<br>"
-        f"{table_html(('Longest on the critical path', 'Waited for', 'Cycles'), steps, 2)}</div>"
+        f"{table_html(('The critical path is spent on', 'Share', 'Speed-up if doubled (estimate)'), causes, 1)}<br>"
+        f"{table_html(('Longest on the critical path', 'Waited for', 'Time'), steps, 2)}</div>"
     )

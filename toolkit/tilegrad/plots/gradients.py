@@ -12,6 +12,7 @@ from tilegrad.analysis.numerics import FATES, FormatRange, gradient_exponents, g
 from tilegrad.arguments import checked_integer
 from tilegrad.backend import Trainer
 from tilegrad.backend.feeding import Batch
+from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import FATE_COLOURS, frame, plain
 
 _LEGEND = {"flushed": "flushed to zero", "subnormal": "subnormal", "normal": "normal", "overflow": "overflows"}
@@ -42,7 +43,7 @@ def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None, ma
 
     layout = frame(title, (low, high), height=150 + (44 if len(labels) <= 10 else 24) * max(len(labels), 2))
     layout["barmode"] = "overlay"
-    layout["margin"] |= {"l": 72, "r": 120}
+    layout["margin"] |= {"r": 120, "t": 64}
     layout["xaxis"] |= {"title": {"text": "log<sub>2</sub> |FP32 gradient &times; scale|"}, "showgrid": False}
     rows: dict[str, Any] = {"tickvals": [-row for row in range(len(labels))], "range": [0.8 - max(len(labels), 1), 1]}
     rows["ticktext"] = labels
@@ -63,7 +64,7 @@ def gradient_histogram(trainer: Trainer, batch: Batch, precision: str | None, ma
         | {"x": (band["x0"] + band["x1"]) / 2, "text": _LEGEND[band["name"]], "font": {"color": band["fillcolor"]}}
         for band in layout["shapes"]
     ]
-    return go.Figure([_trace(fate, bars[bars.fate == fate], labels) for fate in FATES], layout)
+    return Figure([_trace(fate, bars[bars.fate == fate], labels) for fate in FATES], layout)
 
 
 def _bars(table: pd.DataFrame, max_rows: int) -> tuple[pd.DataFrame, list[str]]:

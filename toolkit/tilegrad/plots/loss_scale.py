@@ -14,6 +14,7 @@ import plotly.graph_objects as go
 from tilegrad.analysis.numerics import gradient_format
 from tilegrad.backend import Trainer
 from tilegrad.errors import TilegradError, listing
+from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import INK, RUN_COLOURS, frame, plain
 
 Run: TypeAlias = Trainer | pd.DataFrame
@@ -47,7 +48,6 @@ def loss_scale_plot(runs: Run | Mapping[str, Run]) -> go.Figure:
     scales = np.concatenate([history.scale.to_numpy(float) for history in histories.values()])
     last_step = max([1, *(history.step.max() for history in histories.values() if len(history))])
     layout = frame("Loss and loss scale", (-0.01 * last_step, 1.01 * last_step), height=500)
-    layout["margin"]["l"] = 72
     layout["xaxis"] |= {"title": {"text": "step"}, "anchor": "y2", "dtick": 1 if last_step < 10 else None}
     layout["yaxis"] = {"title": {"text": "loss"}, "domain": [0.42, 1], "exponentformat": "power", "zeroline": False}
     finite = losses[np.isfinite(losses)]
@@ -61,7 +61,7 @@ def loss_scale_plot(runs: Run | Mapping[str, Run]) -> go.Figure:
         "range": [low - margin, high + margin],
         "zeroline": False,
     }
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)
 
 
 def _histories(runs: object) -> dict[object, pd.DataFrame]:

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 VERBATIM = "tex2jax_ignore mathjax_ignore"  # the classes that keep MathJax from reading `$...$` as a formula
-_CELL = "padding:2px 10px;border-bottom:1px solid #8884;overflow-wrap:anywhere"
+_CELL = "padding:2px 7px;border-bottom:1px solid #8884"
+_TEXT, _FIGURE = "text-align:left;overflow-wrap:anywhere;min-width:5em", "text-align:right;white-space:nowrap"
 
 
 def table_html(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> str:
     """The first `text_columns` are set left, and the rest, which hold figures, right."""
 
     def line(tag: str, cells: Sequence[object]) -> str:
-        sides = ("left" if column < text_columns else "right" for column in range(len(cells)))
+        sides = (_TEXT if column < text_columns else _FIGURE for column in range(len(cells)))
         return "".join(
-            f'<{tag} style="{_CELL};text-align:{side}">{escape(str(cell))}</{tag}>'
+            f'<{tag} style="{_CELL};{side}">{escape(str(cell))}</{tag}>'
             for side, cell in zip(sides, cells, strict=True)
         )
 

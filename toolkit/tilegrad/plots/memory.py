@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from tilegrad.analysis.occupancy import buffers_in, memory_record
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
 from tilegrad.plots.arguments import time_window
-from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, frame, in_palette_order, plain
+from tilegrad.plots.notebook import Figure
+from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, in_palette_order, plain, time_frame
 
 MAX_POINTS = 1500  # about one a pixel
 _CAPACITY_IN_VIEW = 2.5  # times the peak; a line any higher would flatten the curve
@@ -24,7 +26,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     >>> "parameter" in [trace.name for trace in memory_plot(result).data]
     True
     """
-    window = time_window(result, window)
+    window, clock_hz = time_window(result, window), result.summary["clock_hz"]
     record = memory_record(result, memory)
     profile = memory_profile(result, record["memory"], window)
     peak_bytes, capacity_bytes = record["peak_bytes"], record["capacity_bytes"]
@@ -35,7 +37,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     traces = [
         go.Scatter(
             name=plain(role),
-            x=profile.index.to_numpy(float),
+            x=profile.index.to_numpy(float) / clock_hz,
             y=profile[role].to_numpy(float) / unit_bytes,
             stackgroup="live",
             mode="lines",
@@ -46,12 +48,11 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
         for role in profile.columns
     ]
     if traces:
-        traces.append(_peak_marker(profile.sum(axis=1), unit_bytes))
+        traces += [_cycle_hover(profile.index.to_numpy(float), clock_hz), _peak_marker(profile, unit_bytes, clock_hz)]
 
     place = "Off-chip" if record["offchip"] else "On-chip"
-    layout = frame(f"{place} memory: {plain(record['memory'])}", window, height=400)
+    layout = time_frame(f"{place} memory: {plain(record['memory'])}", window, clock_hz, height=340)
     layout["hovermode"] = "x unified"
-    layout["xaxis"]["hoverformat"] = ",.0f"
     layout["yaxis"] = {"title": {"text": unit}, "range": [0, 1.25 * top_bytes / unit_bytes], "ticklabelstandoff": 6}
     levels = [(peak_bytes, "dot"), (capacity_bytes, "dash")] if capacity_in_view else [(peak_bytes, "dot")]
     across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1}
@@ -62,7 +63,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     capacity = f"capacity {format_bytes(capacity_bytes)}"
     if peak_bytes > capacity_bytes:
         capacity += f", exceeded by {format_bytes(peak_bytes - capacity_bytes)}"
-    label = {"xref": "paper", "showarrow": False, "yanchor": "bottom", "bgcolor": "rgba(255,255,255,0.85)"}
+    label = {"xref": "paper", "showarrow": False, "yanchor": "bottom", "bgcolor": "white", "opacity": 0.85}
     layout["annotations"] = [
         {
             **label,
@@ -75,7 +76,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     if not capacity_in_view:
         times = f", {capacity_bytes / peak_bytes:,.0f} times the peak" if peak_bytes else ""
         layout["annotations"][1].update(yref="paper", y=1, yanchor="top", text=f"↑ {capacity}{times}")
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)
 
 
 def memory_profile(result: Result, memory: str | None = None, window: Window | None = None) -> pd.DataFrame:
@@ -111,16 +112,35 @@ def memory_profile(result: Result, memory: str | None = None, window: Window | N
     return profile.iloc[np.unique(np.concatenate([firsts, totals.tail(1).index, [len(profile) - 1]]))]
 
 
+def cursor(result: Result, cycle: float) -> dict[str, object]:
+    """A vertical line on a time axis."""
+    time_s = cycle / result.summary["clock_hz"]
+    return {"type": "line", "x0": time_s, "x1": time_s, "yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK}}
+
+
 def used_memories(result: Result) -> list[str]:
     """The off-chip memory, then each on-chip one that holds something."""
     memories = result.memories
     return [*memories.memory[memories.offchip], *memories.memory[~memories.offchip & (memories.peak_bytes > 0)]]
 
 
-def _peak_marker(totals: pd.Series[int], unit_bytes: int) -> go.Scatter:
+def _cycle_hover(cycles: NDArray[np.float64], clock_hz: float) -> go.Scatter:
+    """Draws nothing, and adds the cycle to the hover label."""
+    return go.Scatter(
+        x=cycles / clock_hz,
+        y=np.zeros(len(cycles), np.int8),
+        customdata=cycles,
+        mode="none",
+        showlegend=False,
+        hovertemplate="cycle %{customdata:,.0f}<extra></extra>",
+    )
+
+
+def _peak_marker(profile: pd.DataFrame, unit_bytes: int, clock_hz: float) -> go.Scatter:
+    totals = profile.sum(axis=1)
     return go.Scatter(
         name=f"most live: {format_bytes(totals.max())}",
-        x=[totals.idxmax()],
+        x=[profile.index[int(totals.argmax())] / clock_hz],
         y=[totals.max() / unit_bytes],
         mode="markers",
         marker={"color": INK, "size": 9, "symbol": "diamond", "line": {"color": "white", "width": 1}},

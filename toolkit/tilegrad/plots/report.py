@@ -1,4 +1,4 @@
-"""A result as one page that opens offline."""
+"""A result as one page that opens offline, and that a reader who has never used tilegrad can follow."""
 
 from __future__ import annotations
 
@@ -9,11 +9,31 @@ from pathlib import Path
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from tilegrad.analysis.result import Result
+from tilegrad.analysis.result import Result, measured_advice
 from tilegrad.files import write_atomically
+from tilegrad.plots.explanation import explanation_html
+from tilegrad.plots.markup import table_html
 from tilegrad.plots.memory import memory_plot, used_memories
-from tilegrad.plots.summary import energy_html, memories_html, operators_html, summary_html
+from tilegrad.plots.modules import module_plot
+from tilegrad.plots.scripts import RUNTIME
+from tilegrad.plots.summary import breakdown_html, energy_html, memories_html, settings_rows, summary_html
 from tilegrad.plots.timeline import gantt
+
+_TERMS = {
+    "Step": "One pass over a batch. In training: the forward pass, the backward pass and the optimizer's update.",
+    "Latency": "The time of one step. Its lower bound is what the arithmetic alone, or the traffic alone, would take.",
+    "MAC": "A multiply-accumulate: one multiplication and one addition in a matrix product or a convolution.",
+    "MFU": "Model FLOPs utilisation: the model's MACs, without recomputation, over what the chip could do in the time.",
+    "Peak memory": "The most off-chip memory that the step needs at once, with the gaps between its tensors.",
+    "Saved for backward": "The results of the forward pass that the backward pass reads.",
+    "Off-chip traffic": "The bytes read from and written to the memory beside the chip, such as DRAM or HBM.",
+    "Task": "A tile, or part, of one operator or of a few fused ones, which runs on one core.",
+    "Transfer": "A copy of data from one memory to another, over a link.",
+    "Launch": "The fixed time that a GPU takes to start a task.",
+    "Critical path": "The chain of tasks and transfers, each waiting for the one before, that ends the step.",
+    "Recomputation": "Running a forward operator again in the backward pass, so that its result need not be kept.",
+    "Static power": "What the chip draws whether or not it works. The breakdown shares it out by time.",
+}
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
@@ -22,23 +42,42 @@ _PAGE = """<!DOCTYPE html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
 <link rel="icon" href="data:,">
-<style>body {{font: 14px system-ui, sans-serif; color: #222; max-width: 1250px; margin: 24px auto; padding: 0 16px}}
-h2 {{font-size: 17px; margin-top: 28px}}</style>
+<style>
+body {{font: 14px system-ui, sans-serif; max-width: 1250px; margin: 24px auto; padding: 0 16px}}
+html {{color: #222; background: white; color-scheme: light dark}}
+@media (prefers-color-scheme: dark) {{ html {{color: #e4e4e4; background: #111}} }}
+h2 {{font-size: 17px; margin-top: 28px}}
+</style>
 <script>{plotly}</script>
 </head>
 <body>
 {summary}
+<p>These figures are predictions of tilegrad's model, not measurements. {trust}</p>
+<h2>What was analysed</h2>{settings}
+<h2>What bounds the step</h2>{explanation}
+<h2>The schedule</h2>
 <div id="gantt"></div>
 <label>Memory <select id="memory-choice">{options}</select></label>
 <div id="memory"></div>
-{tables}
+<h2>Breakdown of time and energy</h2>
+<p>Each moment is shared among the operators that run then, or whose data is awaited, so each table adds up to the step.
+</p>
+<div id="modules"></div>
+{breakdowns}
+<h2>Energy by component</h2>{energy}
+<h2>Memories</h2>{memory_table}
+<h2>Terms</h2>{terms}
 <script>
-const config = {{responsive: true, displaylogo: false}};
-const memories = [{memories}];
-const choice = document.getElementById("memory-choice");
-choice.onchange = () => Plotly.newPlot("memory", {{...memories[choice.selectedIndex], config}});
+{runtime}
+function draw(id) {{
+  const place = tilegradRuntime1.mount(document.getElementById(id));
+  return (figure) => place.show(Promise.resolve(JSON.stringify(figure)));
+}}
+const memories = [{memories}], drawMemory = draw("memory"), choice = document.getElementById("memory-choice");
+choice.onchange = () => drawMemory(memories[choice.selectedIndex]);
 choice.onchange();
-Plotly.newPlot("gantt", {{...{gantt}, config}});
+draw("gantt")({gantt});
+draw("modules")({modules});
 </script>
 </body>
 </html>
@@ -46,17 +85,27 @@ Plotly.newPlot("gantt", {{...{gantt}, config}});
 
 
 def write_report(result: Result, path: str | os.PathLike[str]) -> Path:
-    """Write the summary, the figures and the main tables to one file that needs no network."""
-    memories = used_memories(result)
+    """Advice takes further analyses, so the page has it only if it has been asked for before."""
+    memories, why = used_memories(result), result.explain()
+    advice = [why.advice] if measured_advice(result) else [f"Try {why.remedy}."] if why.remedy else []
+    if "step_trials" in vars(why):
+        advice.append(why.step_advice)
     page = _PAGE.format(
         title=escape(result.title),
         plotly=get_plotlyjs(),
+        runtime=RUNTIME,
         summary=summary_html(result),
+        trust=escape(result.trust or "The result does not record whether its hardware was ever scored."),
+        settings=table_html(("Setting", "Value"), settings_rows(result), 2),
+        explanation=explanation_html(why, [*why.findings(), *advice]),
         gantt=_script_json(gantt(result)),
         options="".join(f"<option>{escape(name)}</option>" for name in memories),
         memories=",".join(_script_json(memory_plot(result, name)) for name in memories),
-        tables=f"<h2>Slowest operators</h2>{operators_html(result)}<h2>Energy</h2>{energy_html(result)}"
-        f"<h2>Memories</h2>{memories_html(result)}",
+        modules=_script_json(module_plot(result)),
+        breakdowns="<br>".join(breakdown_html(result, by) for by in ("phase", "op_type", "operator")),
+        energy=energy_html(result),
+        memory_table=memories_html(result),
+        terms=table_html(("Term", "Meaning"), _TERMS.items(), 2),
     )
     return write_atomically(path, page.encode())
 

@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes, format_si
+from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, frame, in_palette_order, plain
 
 
@@ -75,7 +76,7 @@ def roofline(result: Result) -> go.Figure:
     label = "MACs a byte of off-chip traffic" + (" (▶ has no traffic)" if (points.offchip_bytes == 0).any() else "")
     layout["xaxis"] |= {**scale, "title": {"text": label}}
     layout["yaxis"] = {**scale, "title": {"text": "MACs a cycle"}}
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)
 
 
 def _trace(phase: str, points: pd.DataFrame, edge: float, most_cycles: int) -> go.Scatter:

@@ -9,6 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tilegrad.errors import TilegradError, listing, require_choice
+from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import BLUE, GREY, frame, plain
 
 _POINTS_LABELLED = 8  # more would run into each other
@@ -55,7 +56,7 @@ def pareto_plot(table: pd.DataFrame, x: str = "latency_s", y: str = "energy_j") 
         for name, rows, marker, mode in kinds
         if len(rows)
     ]
-    figure = go.Figure(traces, _layout(f"{plain(y)} against {plain(x)}", table, ran, x, y, {"exponentformat": "SI"}))
+    figure = Figure(traces, _layout(f"{plain(y)} against {plain(x)}", table, ran, x, y, {"exponentformat": "SI"}))
     keys = [key for key in _varied_keys(table) if key not in (x, y)]
     if keys and 0 < len(front) <= _POINTS_LABELLED:  # a saved picture has no hover
         labels = [", ".join(map(_text, row)) for row in front[keys].itertuples(index=False)]
@@ -88,7 +89,7 @@ def heatmap_plot(table: pd.DataFrame, x: str, y: str, value: str = "latency_s") 
         colorbar={"title": {"text": plain(value)}, "exponentformat": "SI"},
         hoverongaps=False,
     )
-    return go.Figure([trace], _layout(plain(value), table, ran, x, y, {"type": "category"}) | {"showlegend": False})
+    return Figure([trace], _layout(plain(value), table, ran, x, y, {"type": "category"}) | {"showlegend": False})
 
 
 def _ran(table: pd.DataFrame, *columns: str) -> pd.DataFrame:

@@ -14,7 +14,7 @@ BLUE, SKY, GREEN, ORANGE, RED, PURPLE, YELLOW = (
 )  # fmt: skip
 BROWN = "#663300"  # darker than any of them
 GREY = "#999999"
-INK = "#222222"
+INK = "#222222"  # on a dark page, runtime.js replaces this, BROWN and "white"
 PHASE_COLOURS = {"forward": BLUE, "backward": ORANGE, "recompute": PURPLE, "optimizer": GREEN}
 # In stacking order, the long-lived at the bottom. A role has the colour of the phase that makes it.
 ROLE_COLOURS = {
@@ -28,6 +28,7 @@ ROLE_COLOURS = {
     "scratch": PURPLE,
 }
 FATE_COLOURS = {"flushed": PURPLE, "subnormal": ORANGE, "normal": BLUE, "overflow": RED}
+CATEGORY_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED, YELLOW)
 RUN_COLOURS = (GREY, RED, SKY, ORANGE, BLUE, INK, GREEN, PURPLE)
 
 
@@ -43,20 +44,46 @@ def plain(text: object, most: int = 90) -> str:
     return html.escape(short, quote=False).replace("$", "&#36;")
 
 
-def frame(title: str, window: Window | None, height: int) -> dict[str, Any]:
-    """A layout. With a window, x is in cycles. The side margins are fixed so that stacked figures share that axis."""
-    time_axis = {"title": {"text": "cycle"}, "range": list(window), "exponentformat": "SI"} if window else {}
+def label_margin(labels: Iterable[str]) -> int:
+    """The pixels that the longest of an axis's labels takes."""
+    return max(64, 16 + 7 * max((len(html.unescape(label)) for label in labels), default=0))
+
+
+def frame(title: str, x_range: Window | None, height: int) -> dict[str, Any]:
+    """A layout. The side margins are fixed, so that stacked figures can share their x axis."""
     return {
         "template": "none",
-        "title": {"text": title, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 12}, "font": {"size": 15}},
+        "title": {"text": title, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 12}, "font": {"size": 14}},
         "height": height,
         "autosize": True,
-        "margin": {"l": 180, "r": 24, "t": 84, "b": 48},
+        "margin": {"l": 72, "r": 24, "t": 48, "b": 48},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        # Below the plot, where it can wrap on a narrow page without running into the title.
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "yref": "container",
+            "y": 0,
+            "yanchor": "bottom",
+            "traceorder": "normal",
+            "font": {"size": 11},
+        },
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
-        "xaxis": {**time_axis, "zeroline": False},
+        "modebar": {"remove": ["sendChartToCloud", "select", "lasso"]},
+        "xaxis": {
+            "zeroline": False,
+            "automargin": "bottom",
+            **({"range": list(x_range), "exponentformat": "SI"} if x_range else {}),
+        },
     }
+
+
+def time_frame(title: str, window: Window, clock_hz: float, height: int) -> dict[str, Any]:
+    """A layout whose x axis shows a window of cycles in seconds."""
+    layout = frame(title, (window[0] / clock_hz, window[1] / clock_hz), height)
+    layout["xaxis"] |= {"tickformat": ".9~s", "hoverformat": ".4~s", "ticksuffix": "s"}
+    layout["margin"]["b"] = 28
+    return layout

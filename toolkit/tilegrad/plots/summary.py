@@ -5,38 +5,76 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
+from tilegrad.analysis.breakdown import TIME_PARTS
+from tilegrad.analysis.headlines import Headline
 from tilegrad.analysis.result import Result
-from tilegrad.formatting import format_bytes, format_joules
+from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 
-_OPERATORS_SHOWN = 20
-_CARD = "border:1px solid #8886;border-radius:6px;padding:8px 12px;flex-basis:min-content;line-height:1.45"
+_ROWS_SHOWN = 20
+_CARDS = ("Latency", "Throughput", "MFU", "Energy", "Power", "Peak memory")
+_CARD = "border:1px solid #8886;border-radius:6px;padding:5px 6px;flex-basis:min-content;line-height:1.3"
+BREAKDOWN_LABELS = {"operator": "Operator", "module": "Module", "op_type": "Operator type", "phase": "Phase"}
+_PART_LABELS = dict(zip(TIME_PARTS, ("Compute", "Transfers", "Launches", "Idle"), strict=True))
 
 
-def summary_html(result: Result) -> str:
+def summary_html(result: Result, css_class: str = "tilegrad-summary") -> str:
     """The headline figures, notes and removed nodes. It takes its colours from the page, light or dark."""
-    cards = "".join(
-        f'<div style="{_CARD};flex-grow:{len(context)}"><div style="opacity:.75;white-space:nowrap">{label}</div>'
-        f'<div style="font-size:1.5em;white-space:nowrap">{figure}</div>'
-        f'<div style="opacity:.75;font-size:.85em">{context}</div></div>'
-        for label, figure, context in result.headlines()
-    )
+    lines = {line[0]: line for line in result.headlines()}
+    cards = "".join(_card_html(lines.pop(label)) for label in _CARDS if label in lines)
+    others = " &middot; ".join(f"{label} <b>{figure}</b> ({context})" for label, figure, context in lines.values())
     warning = "" if result.summary["fits"] else alert_html("This step does not fit in off-chip memory.")
     return (
-        f'<div class="tilegrad-summary {VERBATIM}"><h3>{escape(result.title)}</h3>{warning}'
-        f'<div style="display:flex;flex-wrap:wrap;gap:8px;margin-bottom:8px">{cards}</div>'
+        f'<div class="{css_class} {VERBATIM}"><h3 style="margin:0 0 4px">{escape(result.title)}</h3>{warning}'
+        f'<div style="display:flex;flex-wrap:wrap;gap:4px;margin:4px 0">{cards}</div>'
+        f'<div style="font-size:.88em;line-height:1.5;opacity:.85">{others}</div>'
         f"{_list_html('Notes', result.notes, expanded=len(result.notes) <= 5)}"
         f"{_list_html('Nodes removed because no output needs them', result.removed, expanded=False)}</div>"
     )
 
 
-def operators_html(result: Result) -> str:
-    slowest = result.operators.sort_values(["cycles", "node"], ascending=[False, True]).head(_OPERATORS_SHOWN)
-    rows = (
-        (row["node"], row["op_type"], row["phase"], f"{row['cycles']:,.0f}", f"{row['macs']:,}", format_joules(energy))
-        for row, energy in zip(slowest.to_dict("records"), slowest.energy_j, strict=True)
+def saved_summary_html(result: Result) -> str:
+    return summary_html(result, "tilegrad-saved-summary")
+
+
+def _card_html(headline: Headline) -> str:
+    label, figure, context = headline
+    return (
+        f'<div style="{_CARD};flex-grow:{len(context)}">'
+        f'<div style="opacity:.75;font-size:.9em;white-space:nowrap">{label}</div>'
+        f'<div style="font-size:1.25em;white-space:nowrap">{figure}</div>'
+        f'<div style="opacity:.75;font-size:.8em">{context}</div></div>'
     )
-    return table_html(("Node", "Type", "Phase", "Cycles", "MACs", "Energy"), rows, text_columns=3)
+
+
+def settings_rows(result: Result) -> list[tuple[str, str]]:
+    """What was analysed, in words."""
+    rows = [("Workload", result.workload), ("Accelerator", result.accelerator)]
+    for key, value in result.settings.items():
+        label = "tilegrad version" if key == "version" else key.replace("_", " ").capitalize()
+        text = "none" if value is None else format_bytes(value) if key == "memory_budget" else str(value)
+        rows.append((f"Dimension {key.removeprefix('dims.')}" if key.startswith("dims.") else label, text))
+    return rows
+
+
+def breakdown_html(result: Result, by: str) -> str:
+    """The longest rows of `result.breakdown`, with the rest in one, so that the table adds up to the step."""
+    table = result.breakdown(by)
+    parts = [part for part in TIME_PARTS if table[part].sum() > 0.001 * table.time_s.sum()]
+    lines = list(table.head(_ROWS_SHOWN).iterrows())
+    if len(rest := table.iloc[_ROWS_SHOWN:]):
+        lines.append((f"{len(rest):,} more", rest.sum()))
+    rows = (
+        (
+            name,
+            format_seconds(row.time_s),
+            f"{row.share:.1%}",
+            format_joules(row.energy_j),
+            *(f"{row[part] / (row.time_s or 1):.0%}" for part in parts),
+        )
+        for name, row in (*lines, ("Whole step", table.sum()))
+    )
+    return table_html((BREAKDOWN_LABELS[by], "Time", "Share", "Energy", *map(_PART_LABELS.__getitem__, parts)), rows, 1)
 
 
 def energy_html(result: Result) -> str:

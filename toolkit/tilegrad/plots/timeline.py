@@ -9,37 +9,52 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from tilegrad.analysis.result import Result
-from tilegrad.formatting import format_bytes, format_joules
+from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.arguments import time_window
-from tilegrad.plots.style import GREY, PHASE_COLOURS, Window, frame, in_palette_order, plain
+from tilegrad.plots.colouring import categories, matches
+from tilegrad.plots.notebook import Figure
+from tilegrad.plots.style import GREY, INK, Window, in_palette_order, label_margin, plain, time_frame
 
 MAX_BARS = 5000  # a browser draws this many in about two seconds
+BAR_WIDTH = 0.76  # of a lane
+LANE_COLUMNS = {"tasks": "core", "transfers": "link"}
+_FADED = 0.12
 
 
-def gantt(result: Result, window: Window | None = None) -> go.Figure:
-    """A lane for each core and used link, coloured by phase. Merged bars are paler where the lane is partly idle.
+def gantt(result: Result, window: Window | None = None, by: str = "phase", find: str = "") -> go.Figure:
+    """A lane for each core and used link. Merged bars are paler where the lane is partly idle.
 
     >>> import tilegrad as tg
     >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
     >>> [trace.name for trace in gantt(result).data]
     ['forward', 'backward', 'optimizer']
     """
-    window = time_window(result, window)
-    lanes = _lanes(result)
-    bars = gantt_bars(result, window)
-    bars["hover"] = _hover_texts(result, bars)
-    traces = [_trace(phase, bars[bars.phase == phase], window) for phase in in_palette_order(bars.phase, PHASE_COLOURS)]
-    title = f"Schedule of {plain(result.title)}"
+    window, clock_hz = time_window(result, window), result.summary["clock_hz"]
+    lanes, found = gantt_lanes(result), matches(result, find)
+    names, colours = categories(result, by)
+    bars = gantt_bars(result, window, found=found)
+    positions = bars.row + len(result.tasks) * (bars.table == "transfers")
+    bars = bars.assign(hover=_hover_texts(result, bars), category=[names[position] for position in positions])
+    traces = [
+        _trace(name, colours.get(name, GREY), bars[bars.category == name], window, clock_hz)
+        for name in in_palette_order(bars.category, colours)
+    ]
+    remarks = [f"{found.sum():,} of {len(found):,} match '{plain(find, 30)}'"] if find else []
     if (bars["count"] > 1).any():
-        title += f" ({bars['count'].sum():,} tasks and transfers merged into {len(bars):,} bars)"
-    lane_height = 30 if len(lanes) <= 16 else 16
-    layout = frame(title, window, height=132 + lane_height * max(len(lanes), 2))
-    layout["barmode"] = "overlay"
+        remarks.append(f"{bars['count'].sum():,} tasks and transfers merged into {len(bars):,} bars")
+    title = f"Schedule of {plain(result.title)}"
+    height = 116 + (28 if len(lanes) <= 16 else 16) * max(len(lanes), 3) + (0 if by == "phase" else 50)
+    layout = time_frame(title, window, clock_hz, height)
+    layout["title"]["subtitle"] = {"text": "; ".join(remarks), "font": {"size": 11}}
+    labels = [plain(name, 26) for _, name in lanes]
+    layout["margin"]["l"] = label_margin(labels)
+    layout |= {"barmode": "overlay", "hovermode": "closest"}
     layout["yaxis"] = {
         "tickvals": list(range(len(lanes))),
-        "ticktext": [plain(name, 26) for _, name in lanes],
+        "ticktext": labels,
         "range": [max(len(lanes), 1) - 0.5, -0.5],
         "ticklabelstandoff": 6,
         "showgrid": False,
@@ -47,16 +62,18 @@ def gantt(result: Result, window: Window | None = None) -> go.Figure:
         "fixedrange": True,
     }
     cores = sum(table == "tasks" for table, _ in lanes)
-    shade = {"type": "rect", "layer": "below", "fillcolor": "rgba(0,0,0,0.04)", "line": {"width": 0}}
+    shade = {"type": "rect", "layer": "below", "fillcolor": "rgba(128,128,128,0.1)", "line": {"width": 0}}
     layout["shapes"] = [{**shade, "xref": "paper", "x0": 0, "x1": 1, "y0": cores - 0.5, "y1": len(lanes) - 0.5}]
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)
 
 
-def gantt_bars(result: Result, window: Window | None = None, max_bars: int = MAX_BARS) -> pd.DataFrame:
+def gantt_bars(
+    result: Result, window: Window | None = None, max_bars: int = MAX_BARS, found: NDArray[np.bool_] | None = None
+) -> pd.DataFrame:
     """The bars in a window: at most `max_bars`, or one a lane if there are more lanes than that.
 
-    A bar has a `lane` (from the top), `phase`, `start_cycle`, `end_cycle`, `busy_cycles` and the `count` of rows that
-    it stands for. `table` and `row` (a position) locate the longest of those, which also gives the phase.
+    A bar has a `lane` (from the top), `start_cycle`, `end_cycle`, `busy_cycles` and the `count` of rows that it stands
+    for. `table` and `row` (a position) locate the longest of those, or the longest of those that were `found`.
 
     >>> import tilegrad as tg
     >>> result = tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))
@@ -64,22 +81,31 @@ def gantt_bars(result: Result, window: Window | None = None, max_bars: int = MAX
     True
     """
     start, end = time_window(result, window)
-    lanes = _lanes(result)
+    lanes = gantt_lanes(result)
     parts = []
-    for table, resource in (("tasks", "core"), ("transfers", "link")):
+    for table, resource in LANE_COLUMNS.items():
         rows = getattr(result, table)
         numbers = {name: lane for lane, (kind, name) in enumerate(lanes) if kind == table}
-        part = rows[["phase", "start_cycle", "end_cycle"]].assign(
-            lane=rows[resource].map(numbers), table=table, row=np.arange(len(rows))
-        )
-        parts.append(part.astype({"phase": str, "start_cycle": "int64", "end_cycle": "int64", "lane": "int64"}))
-    bars = pd.concat(parts, ignore_index=True)
+        part = rows[["start_cycle", "end_cycle"]].assign(lane=rows[resource].map(numbers)).astype("int64")
+        parts.append(part.assign(table=table, row=np.arange(len(rows))))
+    bars = pd.concat(parts, ignore_index=True).assign(found=True if found is None else found)
     bars = bars[(bars.start_cycle < end) & ((bars.end_cycle > start) | (bars.start_cycle >= start))]
     bars = bars.assign(busy_cycles=bars.end_cycle - bars.start_cycle, count=1).reset_index(drop=True)
     return bars if len(bars) <= max_bars else _merged(bars, max_bars)
 
 
-def _lanes(result: Result) -> list[tuple[str, str]]:
+def bar_outline(result: Result, table: str, row: int) -> list[dict[str, Any]]:
+    """Shapes that mark one task or transfer: an outline, and a pointer that shows however thin the bar is."""
+    bar, clock_hz = getattr(result, table).iloc[row], result.summary["clock_hz"]
+    lane = gantt_lanes(result).index((table, bar[LANE_COLUMNS[table]]))
+    start, end, top = float(bar.start_cycle / clock_hz), float(bar.end_cycle / clock_hz), lane - BAR_WIDTH / 2
+    line = {"color": INK, "width": 2.5}
+    outline = {"type": "rect", "x0": start, "x1": end, "y0": top, "y1": top + BAR_WIDTH, "line": line}
+    anchor = {"xsizemode": "pixel", "ysizemode": "pixel", "xanchor": (start + end) / 2, "yanchor": top}
+    return [outline, anchor | {"type": "path", "path": "M0,-3 L-6,6 L6,6 Z", "fillcolor": INK, "line": {"width": 0}}]
+
+
+def gantt_lanes(result: Result) -> list[tuple[str, str]]:
     """Cores, then links, each in the order in which people count: core2 before core10."""
     lanes = []
     for table, names in (("tasks", result.tasks.core), ("transfers", result.transfers.link)):
@@ -103,25 +129,27 @@ def _merged(bars: pd.DataFrame, max_bars: int) -> pd.DataFrame:
         slots = max(slots * 4 // 5, 1)
     groups = bars.groupby(keys)
     merged = groups.agg({"start_cycle": "min", "end_cycle": "max", "busy_cycles": "sum", "count": "sum"})
-    longest = bars.loc[groups.busy_cycles.idxmax(), ["phase", "lane", "table", "row"]].set_index(merged.index)
+    ranked = bars.assign(key=keys).sort_values(["found", "busy_cycles"], ascending=False, kind="stable")
+    longest = ranked.drop_duplicates("key").set_index("key")[["lane", "table", "row", "found"]]
     return merged.join(longest).sort_values(["lane", "start_cycle"]).reset_index(drop=True)
 
 
-def _trace(phase: str, bars: pd.DataFrame, window: Window) -> go.Bar:
+def _trace(name: str, colour: str, bars: pd.DataFrame, window: Window, clock_hz: float) -> go.Bar:
     cycles = (bars.end_cycle - bars.start_cycle).to_numpy(float)
     busy_share = np.minimum(bars.busy_cycles.to_numpy(float) / np.maximum(cycles, 1), 1)
+    opacity = np.where(bars.found, np.where(bars["count"] > 1, 0.25 + 0.75 * busy_share, 1), _FADED).round(2)
     # An outline parts neighbours, but it would hide a bar of only a few pixels.
     outline = np.where((cycles > (window[1] - window[0]) / 200) & (bars["count"] == 1), 0.6, 0)
     return go.Bar(
-        name=plain(phase),
+        name=plain(name, 44),
         orientation="h",
         y=bars.lane.to_numpy(),
-        base=bars.start_cycle.tolist(),
-        x=cycles,
-        width=0.76,
+        base=(bars.start_cycle / clock_hz).tolist(),
+        x=cycles / clock_hz,
+        width=BAR_WIDTH,
         marker={
-            "color": PHASE_COLOURS.get(phase, GREY),
-            "opacity": 0.25 + 0.75 * busy_share if (bars["count"] > 1).any() else 1,
+            "color": colour,
+            "opacity": 1 if (opacity == 1).all() else opacity,
             "line": {"color": "white", "width": outline},
         },
         customdata=bars[["table", "row"]].to_numpy(),
@@ -131,13 +159,13 @@ def _trace(phase: str, bars: pd.DataFrame, window: Window) -> go.Bar:
 
 
 def _hover_texts(result: Result, bars: pd.DataFrame) -> pd.Series[str]:
-    texts = {}
+    texts, clock_hz = {}, result.summary["clock_hz"]
     for table, describe in (("tasks", _describe_task), ("transfers", _describe_transfer)):
         chosen = bars[bars.table == table]
         rows = getattr(result, table).iloc[chosen.row].to_dict("records")
         for (index, bar), row in zip(chosen.to_dict("index").items(), rows, strict=True):
             cycles = bar["end_cycle"] - bar["start_cycle"]
-            when = f"cycles {bar['start_cycle']:,} to {bar['end_cycle']:,} ({cycles:,})"
+            when = f"{format_seconds(cycles / clock_hz)}: cycles {bar['start_cycle']:,} to {bar['end_cycle']:,}"
             heading, *details = describe(row)
             if bar["count"] > 1:
                 busy = f"{bar['busy_cycles'] / max(cycles, 1):.0%} busy"

@@ -14,7 +14,8 @@ from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import byte_unit, format_bytes, format_seconds
 from tilegrad.plots.arguments import results_by_label
-from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, plain
+from tilegrad.plots.notebook import Figure
+from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, label_margin, plain
 
 _NEEDED = ("budget_bytes", "peak_memory_bytes", "latency_s", "added_time_share")
 _DASHED = {"type": "line", "line": {"color": INK, "width": 1.2, "dash": "dash"}}
@@ -60,7 +61,7 @@ def budget_plot(curve: pd.DataFrame) -> go.Figure:
     )
     layout = frame(title, None, height=380)
     layout["showlegend"] = False
-    layout["margin"] |= {"l": 72, "r": 48, "t": 48}
+    layout["margin"] |= {"r": 48}
     layout["xaxis"]["title"] = {"text": f"step time ({time_unit})"}
     layout["yaxis"] = {"title": {"text": f"peak memory ({unit})"}, "range": [0, 1.15 * top_bytes / unit_bytes]}
     if (capacity_bytes := curve.attrs.get("offchip_capacity_bytes", math.inf)) <= 1.1 * top_bytes:
@@ -68,7 +69,7 @@ def budget_plot(curve: pd.DataFrame) -> go.Figure:
         layout["shapes"] = [_DASHED | {"xref": "paper", "x0": 0, "x1": 1, "y0": level, "y1": level}]
         label = {"xref": "paper", "x": 1, "y": level, "yanchor": "bottom", "showarrow": False}
         layout["annotations"] = [label | {"text": f"capacity {format_bytes(capacity_bytes)}"}]
-    return go.Figure([trace], layout)
+    return Figure([trace], layout)
 
 
 def peak_plot(results: Result | Mapping[str, Result]) -> go.Figure:
@@ -100,9 +101,10 @@ def peak_plot(results: Result | Mapping[str, Result]) -> go.Figure:
     right = 1.02 * max(peaks.max(), 1) / unit_bytes
     layout = frame("What is live at the peak", (0, right), height=152 + 34 * max(len(labelled), 2))
     layout["barmode"] = "stack"
-    layout["margin"] |= {"r": 140, "t": 104}  # room for three rows of legend
+    labels = [plain(label, 26) for label in labelled]
+    layout["margin"] |= {"l": label_margin(labels), "r": 140}
     layout["xaxis"]["title"] = {"text": unit}
-    rows: dict[str, Any] = {"tickvals": sizes.index.tolist(), "ticktext": [plain(label, 26) for label in labelled]}
+    rows: dict[str, Any] = {"tickvals": sizes.index.tolist(), "ticktext": labels}
     layout["yaxis"] = rows | {"range": [len(labelled) - 0.5, -0.5], "ticklabelstandoff": 6, "zeroline": False}
     beside = {"xref": "paper", "x": 1, "xanchor": "left", "showarrow": False}
     layout["annotations"] = [
@@ -114,4 +116,4 @@ def peak_plot(results: Result | Mapping[str, Result]) -> go.Figure:
     layout["shapes"] = [_DASHED | {"x0": level, "x1": level, "y0": row - 0.5, "y1": row + 0.5} for row, level in marks]
     if marks:
         layout["xaxis"]["title"]["text"] += " (the dashed line is the capacity)"
-    return go.Figure(traces, layout)
+    return Figure(traces, layout)

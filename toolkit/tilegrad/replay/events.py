@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, is_float
 from tilegrad.ops.regions import Region, whole
@@ -93,6 +94,7 @@ class _Player:
             if placement.end_cycle < last_cycle:
                 events.append((placement.end_cycle, _FREE, partial(self._free, number)))
         for _, _, action in sorted(events, key=lambda event: event[:2]):
+            stop_if_cancelled()
             action()
         self._read_final_values()
         return self.replayed

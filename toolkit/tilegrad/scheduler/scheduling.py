@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Phase, Role
 from tilegrad.memory.packing import MAX_ARENA_BYTES, pack
@@ -32,6 +33,7 @@ def schedule_tiles(tiling: Tiling) -> Schedule:
     free_cycle = [0] * len(chip.cores)
     tasks: list[Task] = []
     for residency.wave, wave in enumerate(tiling.waves):
+        stop_if_cancelled()
         residency.phase = wave.group.main.phase
         # Recomputing ahead of need on an idle core would hold the very memory that it is meant to save.
         floor = tasks[-1].start_cycle if tasks and residency.phase is Phase.RECOMPUTE else 0

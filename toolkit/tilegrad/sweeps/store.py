@@ -13,7 +13,7 @@ from tilegrad.files.writing import made_folder, write_atomically
 from tilegrad.sweeps.grids import Point
 from tilegrad.sweeps.jobs import Outcome
 
-SWEEP_POINT = Format("tilegrad sweep point", 1, "tg.sweep")
+SWEEP_POINT = Format("tilegrad sweep point", 2, "tg.sweep")
 MAX_POINT_BYTES = 1 << 20
 _LABEL_CHARACTERS = 200
 

@@ -11,6 +11,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
+from tilegrad.analysis.throughput import RATE_KEYS
 from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.arguments import checked_flag, checked_integer, require_dims
 from tilegrad.errors import TilegradError
@@ -112,7 +113,8 @@ def _finished(jobs: Iterator[Job], executor: Any, processes: int) -> Generator[F
 
 def _table(points: list[Point], outcomes: list[Outcome]) -> pd.DataFrame:
     columns = {key: pd.Series([point[key] for point in points]) for key in points[0]}
-    for key in dict.fromkeys([*_SUMMARY_KEYS, *(key for outcome in outcomes for key in outcome if key != "error")]):
+    found = (key for outcome in outcomes for key in outcome if key != "error")
+    for key in dict.fromkeys([*_SUMMARY_KEYS, *found, *RATE_KEYS]):
         columns.setdefault(key, _column(key, [outcome.get(key) for outcome in outcomes]))
     return pd.DataFrame({**columns, "error": pd.Series([outcome.get("error") for outcome in outcomes], dtype=object)})
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from tilegrad.accelerator import Accelerator, Topology
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role
 from tilegrad.ops import Family
@@ -120,6 +121,7 @@ class Fuser:
         merged: list[Group] = []
         position = 0
         while position < len(groups):
+            stop_if_cancelled()
             taken, joined = 1, None
             if merged:
                 for taken in range(1, min(_LOOKAHEAD, len(groups) - position) + 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilegrad.accelerator.records import Accelerator
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.cost import cost_notes, operand_bits
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph
@@ -40,6 +41,7 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
     groups = fuser.groups()
     allocator.require_few_pinned_tiles(groups)
     for stack in stacker.stacks(groups):
+        stop_if_cancelled()
         allocator.add_stack(stack, stacker)
     pins.check_all_honoured()
     waves = tuple(allocator.cutter.waves)

@@ -12,29 +12,26 @@ import ipywidgets as widgets
 
 import tilegrad as tg
 from tilegrad.accelerator import bundled_accelerators
+from tilegrad.accelerator.scaling import PARTS
 from tilegrad.analysis import bundled_workloads
 from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_integer
+from tilegrad.cancelling import Cancelled
 from tilegrad.errors import TilegradError, listing
-from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.parser import UnboundDimensionsError
-from tilegrad.plots.markup import VERBATIM, alert_html, table_html
+from tilegrad.plots.markup import VERBATIM, alert_html
 from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS
+from tilegrad.widgets.advice_view import Trial
+from tilegrad.widgets.baseline import BaselineView
+from tilegrad.widgets.connection import ConnectionNotice
 from tilegrad.widgets.hardware_controls import HardwareControls
 from tilegrad.widgets.inputs import DimensionFields, SourcePicker
 from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.result_view import ResultView
+from tilegrad.widgets.saved import Content, refresh_soon
 from tilegrad.widgets.study import OPTIMIZERS, Outcome, Study
-from tilegrad.widgets.view import LABEL_STYLE, View, wrapping_row
-
-_COMPARED = (
-    ("Latency", "latency_s", format_seconds),
-    ("Energy", "energy_j", format_joules),
-    ("Peak memory", "peak_memory_bytes", format_bytes),
-    ("Off-chip traffic", "offchip_bytes", format_bytes),
-)
-_NARROW = {"width": "270px"}
+from tilegrad.widgets.view import LABEL_STYLE, View, button, set_class, set_shown, wrapping_row
 
 
 class Explorer(View):
@@ -53,12 +50,11 @@ class Explorer(View):
         dims: Mapping[str, int] | None = None,
     ) -> None:
         self.view: ResultView | None = None
-        self.baseline: Result | None = None
         self._outcome: Outcome | None = None
         self._error: str | None = None
         self._is_quiet, self._latest = False, Latest(self._deliver)
         self.workload = SourcePicker(
-            "Workload", bundled_workloads(), _source(workload), "an .onnx file, a recipe or an ONNX Runtime folder"
+            "Workload", bundled_workloads(), _source(workload), "an .onnx file, a recipe or a folder"
         )
         self.accelerator = SourcePicker(
             "Accelerator", bundled_accelerators(), _source(accelerator), "a tilegrad, Stream or ZigZag YAML file"
@@ -66,29 +62,21 @@ class Explorer(View):
         self.dims, self.hardware = DimensionFields(_sizes(dims)), HardwareControls()
         self.loss = _choice("Loss", LOSS_TYPES, "none: inference")
         self.optimizer = _choice("Optimizer", OPTIMIZERS, "none", "AdamW")
-        self.lora = widgets.BoundedIntText(
-            0, min=0, max=4096, description="LoRA rank", style=LABEL_STYLE, layout=_NARROW
-        )
+        self.lora = widgets.BoundedIntText(0, min=0, max=4096, description="LoRA rank", style=LABEL_STYLE)
         self.precision = _choice("Precision", PRECISIONS, "as it is")
-        self.fusion = widgets.Dropdown(description="Fusion", options=["auto", "off"], style=LABEL_STYLE, layout=_NARROW)
+        self.fusion = widgets.Dropdown(description="Fusion", options=["auto", "off"], style=LABEL_STYLE)
         self.budget = widgets.Text(
-            description="Budget",
-            placeholder="memory, such as 2 GiB",
-            continuous_update=False,
-            style=LABEL_STYLE,
-            layout=_NARROW,
+            description="Budget", placeholder="memory, such as 2 GiB", continuous_update=False, style=LABEL_STYLE
         )
-        self.button = widgets.Button(description="Analyse", button_style="primary", tooltip="Read the files again")
-        self.pin_button = widgets.Button(description="Pin as baseline")
-        self.code_button = widgets.ToggleButton(description="Show the code")
-        self.status, self.comparison, self._code = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._progress, self._display = widgets.HTML(), widgets.VBox()
-        self._training = wrapping_row(self.loss, self.optimizer, self.lora)
-        self._training.layout.display = "none"
-        options = wrapping_row(self.dims, self.precision, self.fusion, self.budget)
-        actions = wrapping_row(self.button, self.pin_button, self.code_button, self._progress)
-        controls = [self.workload, self.accelerator, self._training, options, self.hardware, actions]
-        super().__init__([*controls, self.status, self._code, self.comparison, self._display])
+        self.button = button("Analyse", button_style="primary", tooltip="Read the files again")
+        self.pin_button, self._baseline = button("Pin as baseline"), BaselineView()
+        self.unpin_button, self.comparison = self._baseline.remove_button, self._baseline.table
+        self.code_button = widgets.ToggleButton(description="Show the code", layout={"width": "auto"})
+        self.status, self._code, self._progress = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._objective, self._display = widgets.VBox([self.loss, self.optimizer, self.lora]), widgets.VBox()
+        set_shown(self._objective, False)
+        super().__init__([ConnectionNotice(), self._columns()])
+        self.add_class("tilegrad-explorer")
         self._connect()
         self._change_accelerator(None)
         self._latest.flush()
@@ -105,26 +93,56 @@ class Explorer(View):
         return self._error
 
     @property
+    def baseline(self) -> Result | None:
+        return self._baseline.pinned.result if self._baseline.pinned else None
+
+    @property
     def code(self) -> str:
         """Python that gives `result` again."""
         self._latest.flush()
-        return (self._outcome.study if self._outcome else self._study()).code()
+        return self._outcome.study.code(self._outcome.changes) if self._outcome else self._study().code()
 
     def refresh(self) -> None:
         """Read the files and analyse them. A fault is shown in the widget, above the last good result."""
-        if not self._is_quiet:
-            self._progress.value = '<progress style="vertical-align:middle"></progress> Analysing…'
-            self._latest.request(self._study().run)
+        if self._is_quiet:
+            return
+        self._progress.value = '<progress style="vertical-align:middle;width:80px"></progress> Analysing…'
+        set_class(self._display, "tilegrad-stale", True)
+        if self.view is not None:
+            self.view.advice.cancel()
+        self._latest.request(self._study().run)
 
     def pin(self) -> None:
         """Show later results against the present one."""
-        self.baseline = self.result
-        self._show_extras()
+        self._latest.flush()
+        self._baseline.pin(self._outcome)
+
+    def unpin(self) -> None:
+        self._baseline.pin(None)
+
+    def content(self) -> Content:
+        headline, figures = self.view.content() if self.view else Content("", ())
+        return Content(self.status.value + self.comparison.value + headline, figures)
 
     def close(self) -> None:
         if hasattr(self, "_latest"):  # an explorer whose arguments were refused is closed too
             self._latest.cancel()
         super().close()
+
+    def _ipython_display_(self) -> None:
+        self._latest.flush()  # a notebook that runs with no browser may be saved before the change is in
+        super()._ipython_display_()
+
+    def _columns(self) -> widgets.HBox:
+        groups = {
+            "Model": [self.workload, self.dims],
+            "Training": [self._objective, self.precision, self.fusion, self.budget],
+            "Hardware": [self.accelerator, self.hardware],
+        }
+        folds = [widgets.Accordion([widgets.VBox(groups[title])], titles=[title], selected_index=0) for title in groups]
+        actions = wrapping_row(self.button, self.pin_button, self.unpin_button, self.code_button, self._progress)
+        answer = widgets.VBox([actions, self.status, self._code, self._display]).add_class("tilegrad-answer")
+        return widgets.HBox([widgets.VBox(folds).add_class("tilegrad-controls"), answer]).add_class("tilegrad-columns")
 
     def _connect(self) -> None:
         self.workload.observe(self._change_workload, "value")
@@ -145,7 +163,7 @@ class Explorer(View):
             picker.upload.observe(self._refuse_upload, "error")
         self.button.on_click(lambda _button: self.refresh())
         self.pin_button.on_click(lambda _button: self.pin())
-        self.code_button.observe(lambda _change: self._show_extras(), "value")
+        self.code_button.observe(lambda _change: self._show_code(), "value")
 
     def _study(self) -> Study:
         return Study(
@@ -177,10 +195,27 @@ class Explorer(View):
 
     def _change_accelerator(self, _change: object) -> None:
         with self._quietly():
+            self.hardware.reset()
             self.hardware.show(None)
-            with suppress(TilegradError):  # the analysis reports it
-                self.hardware.show(tg.load_accelerator(self.accelerator.value))
+        self._label_sliders()
         self.refresh()
+
+    def _label_sliders(self) -> None:
+        """The file may have been edited or repaired since they were last labelled."""
+        with self._quietly(), suppress(TilegradError):  # the analysis reports it
+            self.hardware.show(tg.load_accelerator(self.accelerator.value))
+
+    def _apply(self, trial: Trial) -> None:
+        if "fields" in trial:
+            self.hardware.improve(next(part for part in PARTS if part.phrase == trial["change"]))
+            return
+        ((key, value),) = trial["settings"].items()
+        if key == "precision":
+            self.precision.value = value
+        elif key == "memory_budget":
+            self.budget.value = "" if value is None else f"{value} B"
+        else:
+            self.dims.value = {**self.dims.value, key.removeprefix("dims."): value}
 
     def _refuse_upload(self, change: Mapping[str, str]) -> None:
         if change["new"]:
@@ -188,11 +223,14 @@ class Explorer(View):
 
     def _deliver(self, finished: Future[Outcome]) -> None:
         try:
+            self._label_sliders()
             self._show(finished.result())
+        except Cancelled:
+            self._fail("Interrupted. Press Analyse to start again.")
         except UnboundDimensionsError as error:
             with self._quietly():
                 self.dims.value = {**dict.fromkeys(error.names, 1), **self.dims.value}
-            self._fail(f"Set {listing(error.names)} above, then press Analyse.")
+            self._fail(f"Set {listing(error.names)} under Model, then press Analyse.")
         except TilegradError as error:
             self._fail(str(error))
         except Exception as error:
@@ -201,45 +239,36 @@ class Explorer(View):
             raise
         finally:
             self._progress.value = ""
+            refresh_soon()
 
     def _show(self, outcome: Outcome) -> None:
-        old = self.view
-        self.view = ResultView(outcome.result, tab=old.tab if old else "Gantt", step=outcome.step)
+        if self.view is None:
+            self.view = ResultView(outcome.result, step=outcome.step)
+            self.view.advice.apply = self._apply
+            self._display.children = [self._baseline, self.view]
+        else:
+            self.view.show(outcome.result, outcome.step)
         self._outcome, self._error, self.status.value = outcome, None, ""
         with self._quietly():
             self.dims.value = dict(outcome.loaded.dims)
-        is_forward_only = all(node.phase == "forward" for node in outcome.loaded.nodes)
-        self._training.layout.display = None if is_forward_only else "none"
-        self._display.children = [self.view]
-        self._show_extras()
-        if old is not None:
-            old.close()
+        set_shown(self._objective, all(node.phase == "forward" for node in outcome.loaded.nodes))
+        set_class(self._display, "tilegrad-stale", False)
+        self._baseline.compare(outcome)
+        self._show_code()
 
-    def _show_extras(self) -> None:
+    def _show_code(self) -> None:
         outcome = self._outcome
-        code = escape(outcome.study.code()) if outcome and self.code_button.value else ""
+        code = escape(outcome.study.code(outcome.changes)) if outcome and self.code_button.value else ""
         self._code.value = code and f'<pre class="{VERBATIM}" style="line-height:1.4;white-space:pre-wrap">{code}</pre>'
-        if outcome and self.baseline:
-            self.comparison.value = _comparison_html(self.baseline, outcome.result)
 
     def _fail(self, message: str) -> None:
         self._error = message
         self.status.value = alert_html(message + ("\nBelow is the last good result." if self._outcome else ""))
 
 
-def _comparison_html(baseline: Result, current: Result) -> str:
-    pairs = [(baseline.summary[key], current.summary[key], text) for _, key, text in _COMPARED]
-    rows = [
-        [f"Baseline: {baseline.title}", *(text(old) for old, _, text in pairs)],
-        ["Now", *(text(new) for _, new, text in pairs)],
-        ["Change", *(f"{new / old - 1:+.1%}" if old else "" for old, new, _ in pairs)],
-    ]
-    return table_html(["", *(label for label, _, _ in _COMPARED)], rows, 1)
-
-
 def _choice(label: str, words: Iterable[str], nothing: str, value: str = "") -> widgets.Dropdown:
     options = [(nothing, ""), *((word, word) for word in words)]
-    return widgets.Dropdown(description=label, options=options, value=value, style=LABEL_STYLE, layout=_NARROW)
+    return widgets.Dropdown(description=label, options=options, value=value, style=LABEL_STYLE)
 
 
 def _sizes(dims: object) -> dict[str, int]:

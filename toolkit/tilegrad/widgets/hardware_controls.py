@@ -9,85 +9,93 @@ import ipywidgets as widgets
 import traitlets
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.accelerator.edit import accelerator_fields
-from tilegrad.accelerator.resize import main_cores
+from tilegrad.accelerator.scaling import PARTS, Part, improving_factor, present_fields, scaled
+from tilegrad.widgets.view import button, set_class
 
 _FACTORS = (0.125, 0.25, 0.5, 1, 2, 4, 8)
-_STYLE = {"description_width": "130px"}
+_STYLE = {"description_width": "114px"}
 
 
-class HardwareControls(widgets.HBox):  # type: ignore[misc]
-    """`value` holds what to pass to `with_changes`, in turn. Each slider reads in the accelerator's own units.
+class HardwareControls(widgets.VBox):  # type: ignore[misc]
+    """`value` holds each part to scale with its factor, in turn. A slider reads in the accelerator's own units.
 
     >>> import tilegrad as tg
-    >>> controls = HardwareControls(tg.load_accelerator("edge_npu"))
+    >>> controls = HardwareControls()
+    >>> controls.show(tg.load_accelerator("edge_npu"))
     >>> controls.sliders["On-chip memory"].value = 2
-    >>> controls.value
-    ({'sram.size': '8 MiB'},)
+    >>> controls.sliders["On-chip memory"].label
+    '8 MiB'
     """
 
     value: Any = traitlets.Any(())
 
-    def __init__(self, chip: Accelerator | None = None) -> None:
-        super().__init__(layout={"flex_flow": "row wrap"})
+    def __init__(self) -> None:
         self.sliders: dict[str, widgets.SelectionSlider] = {}
-        self.show(chip)
+        self.reset_button = button("Reset the sliders")
+        super().__init__()
+        self._figures: dict[str, str | int] = {}  # of each part that the accelerator has, before scaling
+        self._is_quiet = False
+        self.reset_button.on_click(lambda _button: self.reset())
+        self.show(None)
 
     def show(self, chip: Accelerator | None) -> None:
-        """Start again from this accelerator as it is."""
-        for slider in self.sliders.values():
-            slider.close()
-        self._groups = _field_groups(chip) if chip else {}
-        self.sliders = {label: self._slider(label, group) for label, group in self._groups.items()}
-        self.children, self.value = list(self.sliders.values()), ()
+        """Read in this accelerator's figures. The factors stay."""
+        fields = {part.label: present_fields(chip, part) for part in PARTS} if chip else {}
+        self._figures = {label: next(iter(values.values())) for label, values in fields.items() if values}
+        self._place(self._factors())
+        self.value = tuple((part, factor) for part, factor in self.value if part.label in self._figures)
 
-    def _slider(self, label: str, group: Mapping[str, str | int]) -> widgets.SelectionSlider:
-        first = next(iter(group.values()))
-        # Where several factors round to one count, 1 is kept.
-        by_text = {str(_scaled(first, factor)): factor for factor in sorted(_FACTORS, key=lambda each: each == 1)}
-        options = sorted(by_text.items(), key=lambda option: option[1])
-        slider = widgets.SelectionSlider(
-            description=label, options=options, value=1, style=_STYLE, layout={"width": "400px"}
-        )
-        slider.observe(self._take, "value")
+    def reset(self) -> None:
+        self._place({})
+        self.value = ()
+
+    def improve(self, part: Part) -> None:
+        """Scale the accelerator as it now is, just as the advice did."""
+        factors = self._factors()
+        self._place(factors | {part.label: factors[part.label] * improving_factor(part)})
+        self.value = (*self.value, (part, improving_factor(part)))
+
+    def _factors(self) -> dict[str, float]:
+        return {label: slider.value for label, slider in self.sliders.items()}
+
+    def _place(self, factors: Mapping[str, float]) -> None:
+        old = self.sliders
+        self.sliders = {label: self._slider(label, factors.get(label, 1)) for label in self._figures}
+        self.children = [*self.sliders.values(), self.reset_button]
+        for slider in set(old.values()) - set(self.children):
+            slider.close()
+        self._mark_changed()
+
+    def _slider(self, label: str, factor: float) -> widgets.SelectionSlider:
+        """A slider is replaced when its options change: a browser would answer new options by moving it."""
+        options, slider = _options(self._figures[label], factor), self.sliders.get(label)
+        if slider is None or slider.options != options:
+            slider = widgets.SelectionSlider(description=label, options=options, value=factor, style=_STYLE)
+            slider.observe(self._take, "value")
+        self._is_quiet = True
+        slider.value = factor
+        self._is_quiet = False
         return slider
 
     def _take(self, _change: object) -> None:
-        changes = {
-            name: _scaled(value, self.sliders[label].value)
-            for label, group in self._groups.items()
-            for name, value in group.items()
-            if self.sliders[label].value != 1
-        }
-        # Cores are added last, so that they are copies of the changed ones.
-        count = {"cores.count": changes.pop("cores.count")} if "cores.count" in changes else {}
-        self.value = tuple(filter(None, (changes, count)))
+        if not self._is_quiet:
+            self._mark_changed()
+            factors = self._factors()
+            self.value = tuple((part, factors[part.label]) for part in PARTS if factors.get(part.label, 1) != 1)
+
+    def _mark_changed(self) -> None:
+        for slider in self.sliders.values():
+            set_class(slider, "tilegrad-changed", slider.value != 1)
+        self.reset_button.disabled = all(slider.value == 1 for slider in self.sliders.values())
 
 
-def _field_groups(chip: Accelerator) -> dict[str, dict[str, str | int]]:
-    known, cores = accelerator_fields(chip), main_cores(chip)
-    homes = sorted(chip.memories, key=lambda memory: -memory.capacity_bytes)
-    links = [each for each in chip.channels if chip.offchip.name not in (*each.senders, *each.receivers)]
-    names = {
-        "Cores": [f"{core.name}.count" for core in cores] if cores[0].datapath.count > 1 else ["cores.count"],
-        "Array": [f"{core.name}.array" for core in cores],
-        "Clock": ["clock"],
-        "On-chip memory": [f"{memory.name}.size" for memory in homes],
-        "On-chip bandwidth": [f"{memory.name}.bandwidth" for memory in homes],
-        "Link bandwidth": [f"{channel.name}.bandwidth" for channel in links],
-        "Off-chip memory": ["offchip.size"],
-        "Off-chip bandwidth": ["offchip.bandwidth"],
-    }
-    groups = {label: {name: known[name] for name in each if name in known} for label, each in names.items()}
-    return {label: group for label, group in groups.items() if group}
+def _options(figure: str | int, factor: float) -> tuple[tuple[str, float], ...]:
+    """Where several factors round to one count, the present one is kept, and after it 1."""
+    factors = sorted({*_FACTORS, factor}, key=lambda each: (each == factor, each == 1, each))
+    by_text = {_brief(scaled(figure, each)): each for each in factors}
+    return tuple(sorted(by_text.items(), key=lambda option: option[1]))
 
 
-def _scaled(value: str | int, factor: float) -> str | int:
-    """A count, the sides of an array, or a number and its unit."""
-    if isinstance(value, int):
-        return max(1, round(value * factor))
-    sides = value.split(" x ")
-    if all(side.isdecimal() for side in sides):
-        return " x ".join(str(_scaled(int(side), factor) if at < 2 else side) for at, side in enumerate(sides))
-    number, unit = value.split(" ", 1)
-    return f"{float(number) * factor:.10g} {unit}"
+def _brief(figure: str | int) -> str:
+    number, _, unit = str(figure).partition(" ")
+    return f"{float(number):.4g} {unit}" if "." in number else str(figure)

@@ -14,7 +14,7 @@ from tilegrad.widgets.view import LABEL_STYLE
 _FROM_PATH = "from a path"
 
 
-class SourcePicker(widgets.HBox):  # type: ignore[misc]
+class SourcePicker(widgets.VBox):  # type: ignore[misc]
     """A bundled name, a path or an upload.
 
     >>> SourcePicker("Workload", ["mlp"], "model.onnx", "an .onnx file").path.value
@@ -27,9 +27,11 @@ class SourcePicker(widgets.HBox):  # type: ignore[misc]
         self._bundled = list(bundled)
         options = [*((name, name) for name in self._bundled), (_FROM_PATH, "")]
         self.choice = widgets.Dropdown(description=label, options=options, value="", style=LABEL_STYLE)
-        self.path = widgets.Text(placeholder=f"or the path of {hint}", continuous_update=False, layout={"flex": "1"})
+        placeholder = f"or the path of {hint}"
+        self.path = widgets.Text(placeholder=placeholder, tooltip=placeholder, continuous_update=False)
+        self.path.layout.flex, self.path.layout.min_width = "1 1 0", "0"
         self.upload = Upload()
-        super().__init__([self.choice, self.path, self.upload])
+        super().__init__([self.choice, widgets.HBox([self.path, self.upload])])
         self.upload.observe(self._take, "path")
         self.value = value
         self.choice.observe(self._take, "value")
@@ -47,7 +49,7 @@ class SourcePicker(widgets.HBox):  # type: ignore[misc]
         self.path.value = "" if is_bundled else self.value
 
 
-class DimensionFields(widgets.HBox):  # type: ignore[misc]
+class DimensionFields(widgets.VBox):  # type: ignore[misc]
     """A field for each symbolic dimension.
 
     >>> DimensionFields({"batch": 8}).fields["batch"].value
@@ -57,7 +59,7 @@ class DimensionFields(widgets.HBox):  # type: ignore[misc]
     value = traitlets.Dict()
 
     def __init__(self, dims: Mapping[str, int]) -> None:
-        super().__init__(layout={"flex_flow": "row wrap"})
+        super().__init__()
         self.fields: dict[str, widgets.IntText] = {}
         self.observe(self._show, "value")
         self.value = dict(dims)
@@ -70,7 +72,7 @@ class DimensionFields(widgets.HBox):  # type: ignore[misc]
             self.fields.pop(name).close()
         for name, size in self.value.items():
             if name not in self.fields:
-                field = widgets.IntText(size, description=name, style=LABEL_STYLE, layout={"width": "200px"})
+                field = widgets.IntText(size, description=name, style=LABEL_STYLE)
                 field.observe(self._take, "value")
                 self.fields[name] = field
             self.fields[name].value = size

@@ -5,12 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from threading import Event, RLock
 from typing import Generic, TypeVar
+
+from tilegrad.cancelling import run_until
 
 _Answer = TypeVar("_Answer")
 DEBOUNCE_S = 0.3
-# One thread for all widgets: analyses share caches, and two at once would only take turns.
-_WORKER = ThreadPoolExecutor(1, "tilegrad")
+
+
+@dataclass
+class _Job(Generic[_Answer]):
+    work: Callable[[], _Answer]
+    stop: Event = field(default_factory=Event)
+    future: Future[_Answer] | None = None
 
 
 class Latest(Generic[_Answer]):
@@ -18,42 +27,51 @@ class Latest(Generic[_Answer]):
 
     def __init__(self, deliver: Callable[[Future[_Answer]], None]) -> None:
         self._deliver = deliver
-        self._work: Callable[[], _Answer] | None = None  # requested and not yet delivered
-        self._future: Future[_Answer] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._worker = ThreadPoolExecutor(1, "tilegrad")
+        self._job: _Job[_Answer] | None = None  # requested and not yet delivered
+        self._lock = RLock()  # a kernel may run cells and widgets' callbacks on different threads
 
     def request(self, work: Callable[[], _Answer]) -> None:
+        """This stops any request before it."""
         self.cancel()
-        self._work = work
+        job = self._job = _Job(work)
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
             self.flush()
         else:
-            self._timer = loop.call_later(DEBOUNCE_S, self._start, loop)
+            loop.call_later(DEBOUNCE_S, self._start, job, loop)
 
     def cancel(self) -> None:
-        for pending in (self._timer, self._future):
-            if pending is not None:
-                pending.cancel()
-        self._work = self._future = self._timer = None
+        job, self._job = self._job, None
+        if job is not None:
+            job.stop.set()
 
     def flush(self) -> None:
-        """Wait for the newest request and deliver it."""
-        if (future := self._started()) is not None:
-            wait([future])
-            self._finish(future)
+        """Wait for the newest request and deliver it. An interrupt stops it."""
+        with self._lock:  # a delivery on another thread ends first
+            job = self._job
+        if job is not None:
+            try:
+                wait([self._started(job)])
+            except KeyboardInterrupt:
+                job.stop.set()
+                wait([self._started(job)])
+                self._finish(job)
+                raise
+            self._finish(job)
 
-    def _started(self) -> Future[_Answer] | None:
-        if self._future is None and self._work is not None:
-            self._future = _WORKER.submit(self._work)
-        return self._future
+    def _started(self, job: _Job[_Answer]) -> Future[_Answer]:
+        with self._lock:
+            job.future = job.future or self._worker.submit(run_until, job.stop, job.work)
+            return job.future
 
-    def _start(self, loop: asyncio.AbstractEventLoop) -> None:
-        if (future := self._started()) is not None:
-            future.add_done_callback(lambda done: loop.call_soon_threadsafe(self._finish, done))
+    def _start(self, job: _Job[_Answer], loop: asyncio.AbstractEventLoop) -> None:
+        if job is self._job:
+            self._started(job).add_done_callback(lambda _future: loop.call_soon_threadsafe(self._finish, job))
 
-    def _finish(self, future: Future[_Answer]) -> None:
-        if future is self._future:
-            self.cancel()
-            self._deliver(future)
+    def _finish(self, job: _Job[_Answer]) -> None:
+        with self._lock:
+            if job is self._job:
+                self._job = None
+                self._deliver(self._started(job))

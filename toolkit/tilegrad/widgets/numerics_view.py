@@ -4,32 +4,48 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from html import escape
+from typing import NamedTuple, TypeAlias
 
 import ipywidgets as widgets
 import pandas as pd
-import plotly.graph_objects as go
 
 from tilegrad.analysis.numerics import at_precision, trainer_errors
 from tilegrad.arguments import checked_integer
 from tilegrad.backend import LossScale, Trainer
 from tilegrad.backend.feeding import Batch, require_runnable
+from tilegrad.cancelling import Cancelled
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.loss_scale import loss_scale_plot
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
-from tilegrad.widgets.figures import figure_widget
-from tilegrad.widgets.view import LABEL_STYLE, View, wrapping_row
+from tilegrad.widgets.figures import FigureView
+from tilegrad.widgets.latest import Latest
+from tilegrad.widgets.saved import Content, refresh_soon
+from tilegrad.widgets.view import LABEL_STYLE, View, button, wrapping_row
 
 REDRAW_S = 0.25
 MAX_LOG2_SCALE = 40
-_PRECISIONS = ("fp16", "bf16")
+TRAINED_PRECISIONS = ("fp16", "bf16", "fp32")
 _SCALINGS = {"none": "none", "static": "static", "dynamic": "dynamic, skip", "retry": "dynamic, retry"}  # with labels
 _ERRORS_SHOWN = 12
+Batches: TypeAlias = Batch | Sequence[Batch] | Callable[[int], Batch]
+
+
+class _Run(NamedTuple):
+    """The controls as they stood when a run was asked for."""
+
+    step: Graph
+    batch: Callable[[int], Batch]
+    steps: int
+    precision: str
+    loss_scale: float | LossScale | None
 
 
 class NumericsView(View):
-    """Trains again whenever a control changes, and draws as it goes.
+    """Trains again, in the background, whenever a control changes, and draws as it goes.
 
     `batches` is a batch, a list to go round, or a function from the step's number to its batch, which must give the
     same batch when asked again. `trainer` is the run on show, `reference` the FP32 run and `error` the current fault.
@@ -48,7 +64,7 @@ class NumericsView(View):
     def __init__(
         self,
         step: Graph,
-        batches: Batch | Sequence[Batch] | Callable[[int], Batch],
+        batches: Batches,
         *,
         steps: int = 100,
         precision: str = "fp16",
@@ -58,86 +74,125 @@ class NumericsView(View):
         start: bool = True,
     ) -> None:
         require_runnable("NumericsView", step)
-        require_choice("precision", precision, _PRECISIONS)
+        require_choice("precision", precision, TRAINED_PRECISIONS)
         require_choice("scaling", scaling, _SCALINGS)
         if checked_integer("log2_scale", log2_scale, least=0) > MAX_LOG2_SCALE:
             raise TilegradError(f"log2_scale={log2_scale} is too large. Give the exponent, at most {MAX_LOG2_SCALE}.")
         self._step, self._batch = step, _batch_source(batches)
-        self.trainer: Trainer | None = None
-        self.reference: Trainer | None = None
-        self.error: str | None = None
-        self.trace: go.FigureWidget | None = None
-        self.histogram: go.FigureWidget | None = None
-        self.precision = widgets.Dropdown(description="Format", options=_PRECISIONS, value=precision, style=LABEL_STYLE)
+        self._trainer: Trainer | None = None
+        self._reference: tuple[Graph, Trainer] | None = None  # with the step that it was made from
+        self._error: str | None = None
+        self._latest, self._is_quiet = Latest(self._deliver), False
+        narrow = {"style": LABEL_STYLE, "layout": {"width": "210px"}}
+        self.precision = widgets.Dropdown(description="Format", options=TRAINED_PRECISIONS, value=precision, **narrow)
         scalings = [(label, value) for value, label in _SCALINGS.items()]
-        self.scaling = widgets.Dropdown(description="Scaling", options=scalings, value=scaling, style=LABEL_STYLE)
+        self.scaling = widgets.Dropdown(description="Scaling", options=scalings, value=scaling, **narrow)
         self.log2_scale = _slider("log₂ scale", "log2_scale", log2_scale, 0, MAX_LOG2_SCALE)
         self.growth_interval = _slider("Grow after", "growth_interval", growth_interval, 1, 50)
         self.steps = _slider("Steps", "steps", steps, 1, 400)
-        self.button = widgets.Button(description="Train", button_style="primary")
+        self.button = button("Train", button_style="primary")
         self.status, self.errors = widgets.HTML(), widgets.HTML()
-        self._figures = widgets.VBox()
+        self.trace, self.histogram = FigureView(), FigureView()
         choices, sliders = [self.precision, self.scaling], [self.log2_scale, self.growth_interval, self.steps]
         rows = [wrapping_row(*choices, self.button), wrapping_row(*sliders)]
-        super().__init__([*rows, self.status, self._figures, self.errors])
+        super().__init__([*rows, self.status, self.trace, self.histogram, self.errors])
 
         for control in (*choices, *sliders):
-            control.observe(lambda _change: self.train(), "value")
-        self.button.on_click(lambda _button: self.train())
+            control.observe(lambda _change: self._request(), "value")
+        self.button.on_click(lambda _button: self._request())
         self._enable_sliders()
         if start:
             self.train()
 
+    @property
+    def trainer(self) -> Trainer | None:
+        """Like `reference` and `error`, this waits for a run that is under way."""
+        self._latest.flush()
+        return self._trainer
+
+    @property
+    def reference(self) -> Trainer | None:
+        self._latest.flush()
+        return self._reference[1] if self._reference else None
+
+    @property
+    def error(self) -> str | None:
+        self._latest.flush()
+        return self._error
+
     def train(self) -> None:
         """Train from the initial weights. A fault is shown in the widget, above the steps that came before it."""
-        self._enable_sliders()
-        self.error, self.button.disabled = None, True
-        self.status.value = "Training…"
+        self._request()
+        self._latest.flush()
+
+    def show(self, step: Graph, batches: Batches, precision: str, scaling: str) -> None:
+        """Train another step, in the same figures."""
+        self._step, self._batch, self._is_quiet = step, _batch_source(batches), True
+        self.precision.value, self.scaling.value = precision, scaling
+        self._is_quiet = False
+        self._request()
+
+    def stop(self) -> None:
+        self._latest.cancel()
+
+    def content(self) -> Content:
+        return Content(self.status.value, (self.trace.figure, self.histogram.figure))
+
+    def close(self) -> None:
+        if hasattr(self, "_latest"):  # a view whose arguments were refused is closed too
+            self.stop()
+        super().close()
+
+    def _request(self) -> None:
+        if not self._is_quiet:
+            self._enable_sliders()
+            self._error, self.status.value = None, "Training…"
+            run = _Run(self._step, self._batch, self.steps.value, self.precision.value, self._loss_scale())
+            self._latest.request(partial(self._train, run))
+
+    def _deliver(self, finished: Future[str]) -> None:
         try:
-            self._train()
+            self.status.value = finished.result()
         except TilegradError as error:
             self._fail(str(error))
-        except KeyboardInterrupt:
+        except Cancelled:
             self._fail("Interrupted. Press Train to start again.")
-            raise
         except Exception as error:
             # A notebook sends a callback's traceback to its log, where few look.
             self._fail(f"Training stopped: {type(error).__name__}: {error}")
             raise
         finally:
-            self.button.disabled = False
+            refresh_soon()
 
-    def _train(self) -> None:
-        steps = self.steps.value
-        trainer = self.trainer = Trainer(at_precision(self._step, self.precision.value), loss_scale=self._loss_scale())
+    def _train(self, run: _Run) -> str:
+        trainer = self._trainer = Trainer(at_precision(run.step, run.precision), loss_scale=run.loss_scale)
         # The FP32 run depends on no other control, so it is kept and only ever extended.
-        reference = self.reference = self.reference or Trainer(at_precision(self._step, "fp32"))
+        if self._reference is None or self._reference[0] is not run.step:
+            self._reference = run.step, Trainer(at_precision(run.step, "fp32"))
+        reference = self._reference[1]
         known_steps = len(reference.history)
 
-        def figure() -> go.Figure:
-            plot = loss_scale_plot({"FP32": reference.history.head(steps), self.precision.value.upper(): trainer})
-            return plot.update_xaxes(range=[-0.01 * steps, 1.01 * max(steps - 1, 1)])
+        def draw() -> float:
+            plot = loss_scale_plot({"FP32": reference.history.head(run.steps), run.precision.upper(): trainer})
+            self.trace.show(plot.update_xaxes(range=[-0.01 * run.steps, 1.01 * max(run.steps - 1, 1)]))
+            return time.monotonic()
 
-        self._replace_figures(figure())
-        self.errors.value = ""
-        drawn_s = time.monotonic()
+        self.histogram.show(None)
+        self.errors.value, drawn_s = "", draw()
         try:
-            for number in range(steps):
-                batch = self._batch(number)
+            for number in range(run.steps):
+                batch = run.batch(number)
                 if number >= known_steps:
                     reference.step(batch)
                 trainer.step(batch)
                 if time.monotonic() - drawn_s >= REDRAW_S:
-                    self.status.value = f"Training… step {number + 1:,} of {steps:,}"
-                    self._redraw(figure())
-                    drawn_s = time.monotonic()
+                    self.status.value = f"Training… step {number + 1:,} of {run.steps:,}"
+                    drawn_s = draw()
         finally:
-            # A new widget, since a front end that is still loading can lose an update.
-            self._replace_figures(figure())
-        self.histogram = figure_widget(trainer.gradient_histogram(batch))
-        self._figures.children = [self.trace, self.histogram]
+            draw()
+        self.histogram.show(trainer.gradient_histogram(batch))
         self.errors.value = _errors_html(trainer_errors(trainer, batch))
-        self.status.value = _outcome_html(trainer.history, reference.history.head(steps))
+        return _outcome_html(trainer.history, reference.history.head(run.steps))
 
     def _loss_scale(self) -> float | LossScale | None:
         scale, scaling = 2.0**self.log2_scale.value, self.scaling.value
@@ -154,25 +209,11 @@ class NumericsView(View):
         self.log2_scale.disabled = self.scaling.value == "none"
         self.growth_interval.disabled = self.scaling.value in ("none", "static")
 
-    def _redraw(self, figure: go.Figure) -> None:
-        assert self.trace is not None
-        with self.trace.batch_update():
-            for shown, new in zip(self.trace.data, figure.data, strict=True):
-                shown.update(x=new.x, y=new.y, hovertext=new.hovertext, mode=new.mode, showlegend=new.showlegend)
-            self.trace.update_layout(yaxis=figure.layout.yaxis, yaxis2=figure.layout.yaxis2)
-
-    def _replace_figures(self, trace: go.Figure) -> None:
-        old = self._figures.children
-        self.trace, self.histogram = figure_widget(trace), None
-        self._figures.children = [self.trace]
-        for figure in old:
-            figure.close()
-
     def _fail(self, message: str) -> None:
-        self.error, self.status.value = message, alert_html(message)
+        self._error, self.status.value = message, alert_html(message)
 
 
-def _batch_source(batches: Batch | Sequence[Batch] | Callable[[int], Batch]) -> Callable[[int], Batch]:
+def _batch_source(batches: Batches) -> Callable[[int], Batch]:
     if callable(batches):
         return batches
     cycle = [batches] if isinstance(batches, Mapping) else batches

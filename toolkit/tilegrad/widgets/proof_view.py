@@ -2,67 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 import ipywidgets as widgets
 
 import tilegrad as tg
 from tilegrad.analysis.result import Result
+from tilegrad.cancelling import Cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import alert_html, text_html
 from tilegrad.replay.samples import sample_batch
-from tilegrad.widgets.numerics_view import NumericsView
-from tilegrad.widgets.view import View
+from tilegrad.widgets.latest import Latest
+from tilegrad.widgets.numerics_view import TRAINED_PRECISIONS, NumericsView
+from tilegrad.widgets.saved import Content
+from tilegrad.widgets.view import View, button, set_shown, wrapping_row
 
-MAX_TRAINED_BYTES = 1 << 30  # of a step's peak: past this a click would tie the kernel up for many minutes
+MAX_TRAINED_BYTES = 1 << 30  # of a step's peak: past this the training would take many minutes
 _STEPS = 20
 
 
 class ProofView(View):
-    """`step` is the graph to train, in FP32. It learns one seeded batch by heart.
+    """The step learns one seeded batch by heart, in the result's precision, and again whenever the result changes.
 
-    >>> result = tg.analyze("mlp", "edge_npu")
-    >>> view = ProofView(result, result.step)
+    >>> view = ProofView()
+    >>> view.show(tg.analyze("mlp", "edge_npu"))
     >>> view.verify_button.click()
     >>> "match the untiled run" in view.status.value
     True
     """
 
-    def __init__(self, result: Result, step: Graph) -> None:
-        self.result, self._step = result, step
+    def __init__(self) -> None:
         self.training: NumericsView | None = None
-        self.verify_button = widgets.Button(description="Verify the schedule", layout={"width": "auto"})
-        self.train_button = widgets.Button(description=f"Train {_STEPS} steps", layout={"width": "auto"})
-        self.status = widgets.HTML("Both run on seeded data, with the NumPy kernels.")
-        self._below = widgets.VBox()
-        super().__init__([widgets.HBox([self.verify_button, self.train_button]), self.status, self._below])
-        self.verify_button.on_click(lambda _button: self._guarded(self._verify))
-        self.train_button.on_click(lambda _button: self._guarded(self._train))
+        self.verify_button, self.train_button = button("Verify the schedule"), button(f"Train {_STEPS} steps")
+        self.status, self._below = widgets.HTML(), widgets.VBox()
+        self._verifying = Latest(self._deliver)
+        super().__init__([wrapping_row(self.verify_button, self.train_button), self.status, self._below])
+        self.verify_button.on_click(lambda _button: self._verify())
+        self.train_button.on_click(lambda _button: self._train())
 
-    def _guarded(self, action: Callable[[], str]) -> None:
-        self.status.value = "Running…"
+    def show(self, result: Result, step: Graph | None = None) -> None:
+        """`step` is the graph to train, before any change of precision."""
+        self._verifying.cancel()
+        self.result, self._step = result, step or result.step
+        self.status.value = text_html("Both run on seeded data, with the NumPy kernels.")
+        if self.training is not None:
+            self._train()
+
+    def content(self) -> Content:
+        return self.training.content() if self.training and self._below.layout.display is None else Content("", ())
+
+    def close(self) -> None:
+        self._verifying.cancel()
+        super().close()
+
+    def _verify(self) -> None:
+        self.status.value = text_html("Verifying…")
+        self._verifying.request(partial(_verdict_html, self.result))
+
+    def _deliver(self, finished: Future[str]) -> None:
         try:
-            self.status.value = action()
+            self.status.value = finished.result()
+        except Cancelled:
+            self.status.value = ""
         except TilegradError as error:
             self.status.value = alert_html(str(error))
 
-    def _verify(self) -> str:
-        verdict = tg.verify(self.result)
-        return text_html(verdict.message) if verdict.ok else alert_html(verdict.message)
+    def _train(self) -> None:
+        assert self._step is not None and self.result.step is not None and self.result.schedule is not None
+        precision, refusal = self.result.step.precision, self._refusal(self._step, self.result.step.precision)
+        set_shown(self._below, not refusal)
+        if refusal:
+            self.status.value = alert_html(refusal)
+            if self.training is not None:
+                self.training.stop()
+            return
+        self.status.value = text_html(f"Training on one seeded batch, in {precision.upper()} as the result is.")
+        batch = sample_batch(self._step, self.result.schedule.tiling)
+        if self.training is None:
+            self.training = NumericsView(self._step, batch, steps=_STEPS, start=False)
+            self._below.children = [self.training]
+        self.training.show(self._step, batch, precision, "dynamic" if precision == "fp16" else "none")
 
-    def _train(self) -> str:
-        if self._step.loss is None or self.result.schedule is None:
-            raise TilegradError(f"{self._step.name} has no loss to train on. Choose one above.")
+    def _refusal(self, step: Graph, precision: str) -> str | None:
+        if step.loss is None:
+            return f"{step.name} has no loss to train on. Choose one under Training."
+        if precision not in TRAINED_PRECISIONS:
+            return f"{precision.upper()} is only costed, so it cannot be trained. Choose another precision."
         if (peak := self.result.summary["peak_memory_bytes"]) > MAX_TRAINED_BYTES:
-            raise TilegradError(
+            return (
                 f"This step needs {format_bytes(peak)}, and the limit for training here is "
                 f"{format_bytes(MAX_TRAINED_BYTES)}. Use a smaller batch or model, or tilegrad.Trainer."
             )
-        if self.training is None:
-            batch = sample_batch(self._step, self.result.schedule.tiling)
-            self.training = NumericsView(self._step, batch, steps=_STEPS, scaling="dynamic", start=False)
-            self._below.children = [self.training]
-        self.training.train()
-        return "" if self.training.error else "Trained on one seeded batch."
+        return None
+
+
+def _verdict_html(result: Result) -> str:
+    verdict = tg.verify(result)
+    return text_html(verdict.message) if verdict.ok else alert_html(verdict.message)

@@ -5,26 +5,46 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import ipywidgets as widgets
+import plotly.graph_objects as go
 
 from tilegrad.analysis.result import Result, require_result
 from tilegrad.errors import require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import text_html
-from tilegrad.plots.structure import graph_plot, topology_plot
-from tilegrad.plots.summary import operators_html, summary_html
+from tilegrad.plots.summary import saved_summary_html, summary_html
+from tilegrad.plots.topology import topology_plot
 from tilegrad.training.arguments import require_graph
-from tilegrad.widgets.figures import figure_widget
+from tilegrad.widgets.advice_view import AdviceView
+from tilegrad.widgets.breakdown_views import BreakdownView, ModulesView
+from tilegrad.widgets.figures import FigureView
 from tilegrad.widgets.memory_view import MemoryView
 from tilegrad.widgets.proof_view import ProofView
+from tilegrad.widgets.saved import Content, refresh_soon
 from tilegrad.widgets.timeline_view import TimelineView
 from tilegrad.widgets.view import View
 
+_FORMER_TITLES = {"Graph": "Modules"}
+
+
+class PlotView(View):
+    """A tab with one figure."""
+
+    def __init__(self, draw: Callable[[Result], go.Figure]) -> None:
+        self._draw, self.plot = draw, FigureView()
+        super().__init__([self.plot])
+
+    def show(self, result: Result) -> None:
+        self.plot.show(self._draw(result))
+
+    def content(self) -> Content:
+        return Content("", (self.plot.figure,))
+
 
 class ResultView(View):
-    """A tab is drawn when it is first opened. `step` is the FP32 graph for the numerics tab to train.
+    """A tab is drawn when it is opened. `step` is the FP32 graph for the numerics tab to train.
 
     >>> import tilegrad as tg
-    >>> ResultView(tg.analyze("mlp", "edge_npu")).page("Gantt").gantt.data[0].name
+    >>> ResultView(tg.analyze("mlp", "edge_npu")).page("Gantt").gantt.figure.data[0].name
     'forward'
     """
 
@@ -32,44 +52,65 @@ class ResultView(View):
         require_result("ResultView", result)
         if step is not None:
             require_graph("ResultView", step)
-        self.result = result
-        self._makers: dict[str, Callable[[], widgets.Widget]] = {
-            "Gantt": lambda: TimelineView(result),
-            "Memory": lambda: MemoryView(result),
-            "Roofline": lambda: figure_widget(result.roofline()),
-            "Energy": lambda: figure_widget(result.energy_plot()),
-            "Operators": lambda: widgets.HTML(operators_html(result)),
+        self._makers: dict[str, Callable[[], View]] = {
+            "Gantt": lambda: TimelineView(self.result),
+            "Memory": lambda: MemoryView(self.result),
+            "Modules": ModulesView,
+            "Operators": BreakdownView,
+            "Roofline": lambda: PlotView(Result.roofline),
+            "Energy": lambda: PlotView(Result.energy_plot),
         }
-        if result.schedule is not None and (graph := step or result.step) is not None:  # a loaded result has neither
-            chip = result.schedule.tiling.accelerator
-            self._makers["Graph"] = lambda: figure_widget(graph_plot(graph))
-            self._makers["Topology"] = lambda: figure_widget(topology_plot(chip))
-            self._makers["Numerics"] = lambda: ProofView(result, graph)
+        if result.schedule is not None:  # a loaded result has neither its accelerator nor its graph
+            self._makers |= {"Topology": lambda: PlotView(_topology), "Numerics": ProofView}
         titles = list(self._makers)
-        require_choice("tab", tab, titles)
+        self._drawn: dict[str, Result] = {}  # what each tab shows
         self.tabs = widgets.Tab([widgets.VBox() for _ in titles], titles=titles)
-        self.tabs.selected_index = titles.index(tab)
-        self._explanation = result.explain()
-        self.finding = widgets.HTML(text_html(self._explanation.sentence))
-        self.advice_button = widgets.Button(description="What should I change?", layout={"min_width": "170px"})
-        finding = widgets.HBox([self.advice_button, self.finding])
-        super().__init__([widgets.HTML(summary_html(result)), finding, self.tabs])
-        self.page(self.tab)
+        self.tabs.selected_index = titles.index(self._title("tab", tab))
+        self.summary, self.advice = widgets.HTML(), AdviceView()
+        super().__init__([self.summary, self.advice, self.tabs])
+        self.show(result, step)
         self.tabs.observe(lambda _change: self.page(self.tab), "selected_index")
-        self.advice_button.on_click(self._advise)
 
     @property
     def tab(self) -> str:
         return str(self.tabs.titles[self.tabs.selected_index or 0])
 
+    def show(self, result: Result, step: Graph | None = None) -> None:
+        """Show another result in the same figures."""
+        self.result, self._step = result, step
+        self.summary.value = summary_html(result)
+        self.advice.show(result)
+        self.page(self.tab)
+
     def page(self, title: str) -> widgets.Widget:
         """What a tab holds."""
-        require_choice("title", title, self.tabs.titles)
+        title = self._title("title", title)
         box = self.tabs.children[self.tabs.titles.index(title)]
         if not box.children:
             box.children = [self._makers[title]()]
-        return box.children[0]
+        page = box.children[0]
+        if getattr(page, "result", self._drawn.get(title)) is not self.result:
+            page.show(self.result, self._step) if isinstance(page, ProofView) else page.show(self.result)
+            self._drawn[title] = self.result
+        refresh_soon()
+        return page
 
-    def _advise(self, _button: object) -> None:
-        self.finding.value = text_html(f"{self._explanation.sentence} Trying hardware changes…")
-        self.finding.value = text_html(f"{self._explanation.sentence} {self._explanation.advice}")
+    def content(self) -> Content:
+        """The figures of the open tab, or if it has none the Gantt chart."""
+        box = self.tabs.children[self.tabs.selected_index or 0]
+        figures = [figure for page in box.children for figure in page.content().figures if figure is not None]
+        if not figures and self._fallback[0] is not self.result:
+            self._fallback = self.result, [self.result.gantt()]
+        headline = saved_summary_html(self.result) + text_html(self.advice.explanation.sentence)
+        return Content(headline, figures or self._fallback[1])
+
+    _fallback: tuple[Result | None, list[go.Figure]] = (None, [])
+
+    def _title(self, argument: str, title: str) -> str:
+        require_choice(argument, title, [*self._makers, *_FORMER_TITLES])
+        return _FORMER_TITLES.get(title, title)
+
+
+def _topology(result: Result) -> go.Figure:
+    assert result.schedule is not None
+    return topology_plot(result.schedule.tiling.accelerator)

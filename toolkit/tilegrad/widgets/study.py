@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilegrad as tg
 from tilegrad.accelerator import Accelerator
+from tilegrad.accelerator.scaling import PARTS, Fields, Part, present_fields, scaled_fields
+from tilegrad.analysis.options import size_bytes
+from tilegrad.analysis.pipeline import Request
 from tilegrad.analysis.result import Result
-from tilegrad.errors import TilegradWarning
 from tilegrad.graph import Graph
 
 OPTIMIZERS = ("AdamW", "Adam", "SGD", "LAMB")
@@ -20,8 +21,26 @@ class Outcome(NamedTuple):
     study: Study
     loaded: Graph
     step: Graph  # before any change of precision
+    changes: tuple[Fields, ...]  # to the accelerator, in turn
     chip: Accelerator
     result: Result
+
+    def settings(self) -> dict[str, str]:
+        """All that a control or an edited accelerator file can change, in words."""
+        study = self.study
+        values = {
+            "Workload": study.workload,
+            **self.loaded.dims,
+            "Loss": study.loss,
+            "Optimizer": study.loss and study.optimizer,
+            "LoRA rank": study.lora_rank,
+            "Precision": self.result.settings["precision"],
+            "Fusion": study.fusion,
+            "Budget": study.memory_budget,
+            "Accelerator": study.accelerator,
+            **{part.label: next(iter(present_fields(self.chip, part).values()), None) for part in PARTS},
+        }
+        return {key: str(value) for key, value in values.items() if value}
 
 
 @dataclass(frozen=True)
@@ -35,27 +54,28 @@ class Study:
     optimizer: str | None = None
     lora_rank: int = 0
     precision: str | None = None
-    changes: tuple[Mapping[str, Any], ...] = ()  # to the accelerator, in turn
+    scalings: tuple[tuple[Part, float], ...] = ()  # of the accelerator as its file now has it, in turn
     fusion: str = "auto"
     memory_budget: str | None = None
 
     def run(self) -> Outcome:
+        chip, changes = tg.load_accelerator(self.accelerator), []
+        for part, factor in self.scalings:
+            if fields := scaled_fields(chip, part, factor):
+                chip = tg.with_changes(chip, fields)
+                changes.append(fields)
         step = loaded = tg.load_workload(self.workload, dims=self.dims or None)
         if self.lora_rank:
             step = tg.add_lora(step, rank=self.lora_rank)
         if self.loss:
             optimizer = getattr(tg, self.optimizer)() if self.optimizer else None
             step = tg.make_training(step, loss=self.loss, optimizer=optimizer)
-        chip = tg.load_accelerator(self.accelerator)
-        for changes in self.changes:
-            chip = tg.with_changes(chip, changes)
         costed = tg.with_precision(step, self.precision) if self.precision else step
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", TilegradWarning)  # the summary shows these findings
-            result = tg.analyze(costed, chip, fusion=self.fusion, memory_budget=self.memory_budget)
-        return Outcome(self, loaded, step, chip, result)
+        budget = size_bytes("Budget", self.memory_budget) if self.memory_budget else None
+        # As `tg.analyze`, but with no warnings: the summary shows the findings.
+        return Outcome(self, loaded, step, tuple(changes), chip, Request(costed, chip, self.fusion, budget).run())
 
-    def code(self) -> str:
+    def code(self, changes: tuple[Fields, ...] = ()) -> str:
         dims = f", dims={dict(self.dims)!r}" if self.dims else ""
         lines = ["import tilegrad as tg", "", f"step = tg.load_workload({self.workload!r}{dims})"]
         if self.lora_rank:
@@ -66,6 +86,6 @@ class Study:
         if self.precision:
             lines.append(f"step = tg.with_precision(step, {self.precision!r})")
         lines.append(f"chip = tg.load_accelerator({self.accelerator!r})")
-        lines += [f"chip = tg.with_changes(chip, {dict(changes)!r})" for changes in self.changes]
+        lines += [f"chip = tg.with_changes(chip, {fields!r})" for fields in changes]
         budget = f", memory_budget={self.memory_budget!r}" if self.memory_budget else ""
         return "\n".join([*lines, f"result = tg.analyze(step, chip, fusion={self.fusion!r}{budget})", ""])

@@ -2,143 +2,125 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from html import escape
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import ipywidgets as widgets
-import plotly.graph_objects as go
 
-from tilegrad.analysis.result import Result, require_result
-from tilegrad.analysis.waiting import Waits
+from tilegrad.analysis.result import Result
 from tilegrad.errors import require_choice
-from tilegrad.formatting import format_bytes, format_joules
-from tilegrad.plots.markup import VERBATIM, table_html
-from tilegrad.plots.memory import memory_plot, used_memories
+from tilegrad.plots.arguments import results_by_label, time_window
+from tilegrad.plots.colouring import COLOURINGS
+from tilegrad.plots.memory import cursor, memory_plot, used_memories
 from tilegrad.plots.style import Window
-from tilegrad.plots.timeline import gantt
-from tilegrad.widgets.figures import figure_widget, refill
-from tilegrad.widgets.view import LABEL_STYLE, View
+from tilegrad.plots.summary import BREAKDOWN_LABELS, saved_summary_html
+from tilegrad.plots.timeline import bar_outline, gantt
+from tilegrad.widgets.choosing import ResultChoice
+from tilegrad.widgets.details import Details
+from tilegrad.widgets.figures import FigureView, window_of
+from tilegrad.widgets.saved import Content
+from tilegrad.widgets.view import LABEL_STYLE, View, button, set_class, wrapping_row
 
-_BUFFERS_SHOWN = 12
-_HINT = "Drag to zoom. Click a bar for its task, or the memory plot for what is live."
+_HINT = (
+    '<span style="opacity:.7">Drag to zoom. Click a bar for its details, or the memory plot for what is live.</span>'
+)
 
 
 class TimelineView(View):
     """A zoom in either figure draws both again, with as much detail as can be seen.
 
+    Given several results by label, `choice` picks one. `colouring` and `search` are the Gantt chart's `by` and `find`.
+
     >>> import tilegrad as tg
     >>> view = TimelineView(tg.analyze("mlp", "edge_npu"))
     >>> view.zoom((0, 1000))
-    >>> view.memory.layout.xaxis.range
-    (0.0, 1000.0)
+    >>> view.memory.figure.layout.xaxis.range
+    (0.0, 1e-06)
     """
 
-    def __init__(self, result: Result, memory: str | None = None) -> None:
-        require_result("TimelineView", result)
-        self.result, names = result, used_memories(result)
+    def __init__(self, result: Result | Mapping[str, Result], memory: str | None = None) -> None:
+        first = next(iter(results_by_label(result, "TimelineView").values()))
         if memory is not None:
-            require_choice("memory", memory, names)
-        self.window: Window | None = None
-        self.memory_choice = widgets.Dropdown(
-            description="Memory", options=names, value=memory or names[0], style=LABEL_STYLE
+            require_choice("memory", memory, used_memories(first))
+        self._choices = ResultChoice("TimelineView", self._start, self._change_memory)
+        self.choice, self.memory_choice = self._choices.step, self._choices.memory
+        options = [(BREAKDOWN_LABELS[by].lower(), by) for by in COLOURINGS]
+        self.colouring = widgets.Dropdown(
+            description="Colour by", options=options, style=LABEL_STYLE, layout={"width": "200px"}
         )
-        self.button = widgets.Button(description="Whole step")
-        self.details, self._figures = widgets.HTML(_HINT), widgets.VBox()
-        self.details.add_class("tilegrad-details")
-        super().__init__([self._figures, widgets.HBox([self.memory_choice, self.button]), self.details])
-        self._is_drawing = False
-        self.gantt = self._linked(gantt(result), self._bar_clicked)
-        self._show_memory()
-        self.memory_choice.observe(self._show_memory, "value")
-        self.button.on_click(lambda _button: self.zoom(None))
+        self.search = widgets.Text(placeholder="Find by name", continuous_update=False, layout={"width": "170px"})
+        self.button = button("Whole step")
+        self.gantt, self.memory, self.details = FigureView(), FigureView(), widgets.HTML()
+        self._panes = widgets.Box([self.gantt, self.details.add_class("tilegrad-details"), self.memory])
+        controls = wrapping_row(self.choice, self.colouring, self.search, self.button)
+        super().__init__([controls, self._panes.add_class("tilegrad-panes"), self.memory_choice])
+        self.add_class("tilegrad-timeline")
+
+        self.gantt.on_click, self.memory.on_click = self._bar_clicked, self._memory_clicked
+        self.gantt.on_zoom = self.memory.on_zoom = lambda seconds: self.zoom(window_of(seconds, self._clock_hz))
+        for control in (self.colouring, self.search):
+            control.observe(lambda _change: self._draw_gantt(), "value")
+        self.button.on_click(lambda _button: self._start())
+        self.show(result, memory)
+
+    @property
+    def result(self) -> Result:
+        return self._choices.result
+
+    def show(self, result: Result | Mapping[str, Result], memory: str | None = None) -> None:
+        """Show another result in the same figures."""
+        self._choices.offer(result, memory)
+        self._start()
 
     def zoom(self, window: Window | None) -> None:
         """Show a range of cycles, or with None the whole step."""
-        figures = gantt(self.result, window), memory_plot(self.result, self.memory_choice.value, window)
-        self.window, self._is_drawing = window, True
-        try:
-            for widget, figure in zip((self.gantt, self.memory), figures, strict=True):
-                refill(widget, figure)
-        finally:
-            self._is_drawing = False
+        self.window = None if window is None else time_window(self.result, window)
+        self._draw_gantt()
+        self._draw_memory()
 
-    def _show_memory(self, _change: object = None) -> None:
-        old = self._figures.children[1:]
-        self.memory = self._linked(memory_plot(self.result, self.memory_choice.value), self._memory_clicked)
-        self._figures.children = [self.gantt, self.memory]
-        for figure in old:
-            figure.close()
-        if self.window is not None:
-            self.zoom(self.window)
+    def content(self) -> Content:
+        return Content(saved_summary_html(self.result), (self.gantt.figure, self.memory.figure))
 
-    def _linked(self, figure: go.Figure, clicked: Callable[[Any, Any, Any], None]) -> go.FigureWidget:
-        widget = figure_widget(figure)
-        widget.layout.on_change(self._range_changed, "xaxis.range", "xaxis.autorange")
-        for trace in widget.data:
-            trace.on_click(clicked)
-        return widget
+    @property
+    def _clock_hz(self) -> float:
+        return float(self.result.summary["clock_hz"])
 
-    def _show_task(self, row: int) -> None:
-        task = self.result.tasks.iloc[row]
-        self._show(
-            f"{task.node} ({task.op_type}), {task.phase}",
-            [
-                ("Task", f"{task.task} on {task.core}, cycles {task.start_cycle:,} to {task.end_cycle:,}"),
-                ("Runs", task.fused),
-                ("Tile", f"{task.tile or 'whole'}, in {task.sub_tiles:,} sub-tiles"),
-                ("Loop nest", task.loop_nest),
-                ("Work", f"{task.macs:,} MACs, {format_joules(task.energy_j)}"),
-                ("Waited for", self._waits.of_task(int(task.task)).text),
-            ],
-        )
+    def _start(self) -> None:
+        self._details = Details(self.result)
+        self._select(_HINT)
+        self.zoom(None)
 
-    def _show_transfer(self, row: int) -> None:
-        each = self.result.transfers.iloc[row]
-        self._show(
-            f"{each.tensor} ({each.kind})",
-            [
-                ("Route", f"{each.source} to {each.target}, over {each.link}"),
-                ("Burst", f"{format_bytes(each.size_bytes)}, cycles {each.start_cycle:,} to {each.end_cycle:,}"),
-                ("Timing", f"streamed for task {each.task}" if each.streamed else "on its own"),
-            ],
-        )
+    def _change_memory(self) -> None:
+        if self.memory.marks:  # the details are of the other memory
+            self._select(_HINT)
+        self._draw_memory()
 
-    def _show_live(self, cycle: float) -> None:
-        cycle = min(max(cycle, 0), max(self.result.summary["latency_cycles"] - 1, 0))
-        live, memory = self.result.live_at(cycle, self.memory_choice.value), self.memory_choice.value
-        largest = live.nlargest(_BUFFERS_SHOWN, "size_bytes")
-        rows = zip(largest.tensor, largest.role, map(format_bytes, largest.size_bytes), strict=True)
-        title = (
-            f"Live in {memory} at cycle {cycle:,.0f}: {format_bytes(live.size_bytes.sum())} in {len(live):,} buffers"
-        )
-        self.details.value = _heading(title) + table_html(["Largest", "Role", "Size"], rows, 2)
+    def _draw_gantt(self) -> None:
+        figure = gantt(self.result, self.window, self.colouring.value, self.search.value.strip())
+        self._left_margin = figure.layout.margin.l
+        self.gantt.show(figure)
 
-    @cached_property
-    def _waits(self) -> Waits:
-        return Waits(self.result)
+    def _draw_memory(self) -> None:
+        figure = memory_plot(self.result, self.memory_choice.value, self.window)
+        self.memory.show(figure.update_layout(margin_l=self._left_margin))
 
-    def _show(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
-        self.details.value = _heading(title) + table_html(["", ""], rows, 2)
+    def _bar_clicked(self, _x: float, bar: Sequence[str | int]) -> None:
+        table, row = str(bar[0]), int(bar[1])
+        if row < len(getattr(self.result, table)):  # a click may cross a new result on its way
+            describe = self._details.task if table == "tasks" else self._details.transfer
+            self._select(describe(row), on_gantt=bar_outline(self.result, table, row))
 
-    def _range_changed(self, _layout: object, bounds: Sequence[float] | None, autorange: bool | None) -> None:
-        if self._is_drawing:
-            return
-        window = None if autorange or not bounds else (float(bounds[0]), float(bounds[1]))
-        whole = (0, max(self.result.summary["latency_cycles"], 1))
-        if (window or whole) != (self.window or whole) and (window is None or window[0] < window[1]):
-            self.zoom(window)
+    def _memory_clicked(self, time_s: float, _data: object) -> None:
+        cycle = min(max(round(time_s * self._clock_hz), 0), max(self.result.summary["latency_cycles"] - 1, 0))
+        line = [cursor(self.result, cycle)]
+        self._select(self._details.live(cycle, self.memory_choice.value), line, line)
 
-    def _bar_clicked(self, trace: go.Bar, points: Any, _state: object) -> None:
-        if points.point_inds:
-            table, row = trace.customdata[points.point_inds[0]]
-            (self._show_task if table == "tasks" else self._show_transfer)(int(row))
-
-    def _memory_clicked(self, _trace: object, points: Any, _state: object) -> None:
-        if points.xs:
-            self._show_live(float(points.xs[0]))
-
-
-def _heading(text: str) -> str:
-    return f'<b class="{VERBATIM}">{escape(text)}</b>'
+    def _select(
+        self,
+        details: str,
+        on_gantt: Sequence[Mapping[str, object]] = (),
+        on_memory: Sequence[Mapping[str, object]] = (),
+    ) -> None:
+        self.details.value = details
+        self.gantt.mark(on_gantt)
+        self.memory.mark(on_memory)
+        set_class(self._panes, "tilegrad-selected", on_gantt)

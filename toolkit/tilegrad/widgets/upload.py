@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
+from tilegrad.errors import TilegradError
+from tilegrad.files.writing import made_folder, write_atomically
 from tilegrad.formatting import format_bytes
+from tilegrad.widgets.view import ScriptedWidget
 
 MAX_UPLOAD_BYTES = 9 << 20  # Jupyter's messages stop at 10 MiB
+FOLDER = "tilegrad-uploads"  # in the working folder
 
 _SCRIPT = """
 export default { render({ model, el }) {
   const input = Object.assign(document.createElement("input"), { type: "file", hidden: true });
   const button = Object.assign(document.createElement("button"), {
-    textContent: model.get("label"), className: "jupyter-widgets jupyter-button widget-button",
+    textContent: "Upload", title: model.get("label"), className: "jupyter-widgets jupyter-button widget-button",
   });
-  button.style.width = "170px";
+  button.style.width = "auto";
   button.onclick = () => input.click();
   input.onchange = async () => {
     const file = input.files[0];
@@ -35,18 +38,17 @@ export default { render({ model, el }) {
 """
 
 
-class Upload(anywidget.AnyWidget):
-    """`path` is where the last upload is kept while the widget lives. `error` says why one was refused."""
+class Upload(ScriptedWidget):
+    """`path` is where the last upload is kept, so that code can load it later. `error` says why one was refused."""
 
     _esm = _SCRIPT
-    label = traitlets.Unicode(f"Upload (up to {format_bytes(MAX_UPLOAD_BYTES)})").tag(sync=True)
+    label = traitlets.Unicode(f"One file of up to {format_bytes(MAX_UPLOAD_BYTES)}, kept in {FOLDER}/").tag(sync=True)
     max_bytes = traitlets.Int(MAX_UPLOAD_BYTES).tag(sync=True)
     path = traitlets.Unicode()
     error = traitlets.Unicode()
 
     def __init__(self) -> None:
         super().__init__()
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.on_msg(self._receive)
 
     def _receive(self, _widget: object, message: Mapping[str, Any], content: Sequence[bytes]) -> None:
@@ -57,8 +59,13 @@ class Upload(anywidget.AnyWidget):
                 f"{format_bytes(self.max_bytes)}. Give its path instead."
             )
             return
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="tilegrad-")
-        # A folder of its own makes the path new even when the name is not.
-        target = Path(tempfile.mkdtemp(dir=self._folder.name), re.sub(r"[^\w. -]|^\.+", "_", name)[-120:] or "upload")
-        target.write_bytes(b"".join(content))
+        data = b"".join(content)
+        try:
+            # A folder for each content keeps earlier uploads of the same name, which shown code may name.
+            folder = made_folder(Path(FOLDER, hashlib.sha256(data).hexdigest()[:8]).absolute())
+            target = write_atomically(folder / (re.sub(r"[^\w. -]|^\.+", "_", name)[-120:] or "upload"), data)
+        except TilegradError as error:
+            self.error = f"{name} could not be kept: {error} Or give its path instead."
+            return
+        self.path = ""  # the same file again is a change too
         self.path = str(target)

@@ -1,0 +1,50 @@
+"""A summary in the words that the cards, the report and the printed form use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tilegrad.formatting import format_bytes, format_count, format_joules, format_seconds, format_si
+
+Headline = tuple[str, str, str]  # a label, a figure and its context
+
+
+def headlines(summary: Mapping[str, Any], task_count: int, micro_batches: int) -> list[Headline]:
+    cycles = f"{summary['latency_cycles']:,} cycles at {format_si(summary['clock_hz'], 'Hz')}"
+    capacity = f"{format_bytes(summary['offchip_capacity_bytes'])} off chip"
+    excess = format_bytes(summary["peak_memory_bytes"] - summary["offchip_capacity_bytes"])
+    return [
+        ("Latency", format_seconds(summary["latency_s"]), f"{cycles}; bound {summary['lower_bound_cycles']:,}"),
+        ("Energy", format_joules(summary["energy_j"]), "one step"),
+        (
+            "Peak memory",
+            format_bytes(summary["peak_memory_bytes"]),
+            f"of {capacity}" if summary["fits"] else f"DOES NOT FIT: {excess} more than the {capacity}",
+        ),
+        *_rates(summary),
+        ("Saved for backward", format_bytes(summary["saved_for_backward_bytes"]), _saved(summary, micro_batches)),
+        ("Off-chip traffic", format_bytes(summary["offchip_bytes"]), "read and written"),
+        ("Work", format_si(summary["macs"], "MAC"), f"in {task_count:,} tasks"),
+        ("Parameters", f"{summary['parameters']:,}", f"{summary['trainable_parameters']:,} trainable"),
+    ]
+
+
+def _rates(summary: Mapping[str, Any]) -> Iterator[Headline]:
+    units = [(summary[key], unit) for unit in ("tokens", "samples") if summary.get(key := f"{unit}_per_s")]
+    if units:
+        (rate, unit), *others = units
+        also = "".join(f"; {format_count(other)} {name}/s" for other, name in others)
+        yield "Throughput", format_count(rate), f"{unit}/s{also}"
+    if (mfu := summary.get("mfu")) is not None:
+        yield "MFU", f"{mfu:.1%}" if mfu >= 0.001 else f"{100 * mfu:.2g}%", "of the peak MAC rate"
+    if (power_w := summary.get("power_w")) is not None:
+        yield "Power", format_si(power_w, "W"), "mean over the step"
+
+
+def _saved(summary: Mapping[str, Any], micro_batches: int) -> str:
+    if summary["saved_for_backward_bytes"] <= summary["peak_memory_bytes"]:
+        return "parameters aside"
+    if micro_batches > 1:
+        return f"above the peak: it sums {micro_batches:,} micro-batches, which take turns"
+    return "above the peak, which leaves out what stays on chip"

@@ -1,0 +1,47 @@
+"""The present result against one that was pinned."""
+
+from __future__ import annotations
+
+import ipywidgets as widgets
+
+from tilegrad.formatting import format_bytes, format_change, format_count, format_joules, format_seconds, format_si
+from tilegrad.plots.markup import table_html
+from tilegrad.widgets.study import Outcome
+from tilegrad.widgets.view import button, set_shown
+
+_COMPARED = (
+    ("Latency", "latency_s", format_seconds),
+    ("Samples a second", "samples_per_s", format_count),
+    ("Energy", "energy_j", format_joules),
+    ("Power", "power_w", lambda power_w: format_si(power_w, "W")),
+    ("Peak memory", "peak_memory_bytes", format_bytes),
+    ("Off-chip traffic", "offchip_bytes", format_bytes),
+)
+
+
+class BaselineView(widgets.VBox):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.pinned: Outcome | None = None
+        self.table, self.remove_button = widgets.HTML(), button("Remove the baseline")
+        super().__init__([self.table], layout={"align_items": "flex-start"})
+        self.remove_button.on_click(lambda _button: self.pin(None))
+        self.pin(None)
+
+    def pin(self, outcome: Outcome | None) -> None:
+        self.pinned = outcome
+        set_shown(self.remove_button, outcome)
+        self.compare(outcome)
+
+    def compare(self, current: Outcome | None) -> None:
+        self.table.value = _comparison_html(self.pinned, current) if self.pinned and current else ""
+
+
+def _comparison_html(baseline: Outcome, current: Outcome) -> str:
+    before, now = baseline.settings(), current.settings()
+    differing = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    settings = [(key, before.get(key, "none"), now.get(key, "none")) for key in differing]
+    pairs = [(label, baseline.result.summary[key], current.result.summary[key], text) for label, key, text in _COMPARED]
+    figures = [(label, text(old), text(new), format_change(old, new)) for label, old, new, text in pairs if old and new]
+    tables = table_html(("Figure", "Baseline", "Now", "Change"), figures, 1)
+    tables += table_html(("Setting", "Baseline", "Now"), settings, 3) if settings else "<p>No setting differs.</p>"
+    return f'<div style="display:flex;flex-wrap:wrap;gap:0 24px;align-items:flex-start">{tables}</div>'
