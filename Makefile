@@ -14,7 +14,7 @@ test: .venv/.installed
 
 # Notebooks in a browser that is slowed twentyfold, and saved, reopened and exported.
 test-slow: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 tests/check_front_ends.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/check_front_ends.py $(ARGS)
 
 # Builds the wheel, installs it in a new environment outside the checkout, and uses it there.
 test-wheel: .venv/.installed

@@ -1,4 +1,4 @@
-"""The notebook under strain: on a very slow machine, and without its kernel. `make test-slow` runs this file."""
+"""The explorer in JupyterLab and Voila, and notebooks without their kernel. `make test-slow` runs this file."""
 
 import re
 import subprocess
@@ -14,10 +14,12 @@ from servers import (
     AREAS,
     BARS,
     LINES,
+    OPEN_TAB,
     POINTS,
     Traffic,
     bar_count,
     browser_page,
+    click_at,
     explorer_in_jupyterlab,
     explorer_in_voila,
     jupyterlab,
@@ -27,7 +29,10 @@ from servers import (
 )
 from support import ROOT, shared
 from tilegrad.plots.rooflines import roofline_points
+from tilegrad.plots.scripts import packed_plotly
+from tilegrad.plots.timeline import gantt_bars
 from tilegrad.plots.topology import topology_plot
+from tilegrad.widgets.upload import MAX_UPLOAD_BYTES
 
 MOST_BYTES_A_CHANGE = 1_500_000
 LESSON = "05_fitting_memory.ipynb"  # it has a view with two figures, and a plain figure
@@ -37,6 +42,80 @@ LESSON = "05_fitting_memory.ipynb"  # it has a view with two figures, and a plai
 def page():
     with browser_page() as page:
         yield page
+
+
+@pytest.mark.parametrize("front_end", [explorer_in_jupyterlab, explorer_in_voila])
+def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
+    def expect_result(result):
+        expect(page.locator(".tilegrad-summary")).to_contain_text(f"{result.summary['latency_cycles']:,} cycles")
+        expect(page.locator(f".tilegrad-timeline {BARS}")).to_have_count(len(gantt_bars(result)))
+
+    recipe, huge = tmp_path / "mine.yaml", tmp_path / "huge.onnx"
+    recipe.write_text("model: mlp\ndims: {batch: 512}\noptimizer: {kind: sgd}\n")
+    huge.write_bytes(bytes(MAX_UPLOAD_BYTES + 2**21))
+    (tmp_path / "other.yaml").write_text("model: mlp\ndims: {batch: 2}\n")
+    (tmp_path / "explorer.ipynb").write_text("a user's file, which is not to be run")
+    alert, details = page.locator(".widget-html [role=alert]"), page.locator(".tilegrad-details")
+    with front_end(page, tmp_path):
+        expect_result(tg.analyze("mlp", "edge_npu"))
+        expect(page.locator(AREAS).first).to_be_attached()
+        page.wait_for_function(
+            "document.querySelector('.main-svg').clientWidth === document.querySelector('.tilegrad-figure').clientWidth"
+        )
+
+        upload = page.locator(".jupyter-widgets input[type=file]").first
+        upload.set_input_files(huge)
+        expect(alert).to_contain_text("limit for an upload")
+        upload.set_input_files(recipe)
+        expect_result(tg.analyze(recipe, "edge_npu"))
+
+        page.locator(".widget-slider", has_text="Off-chip bandwidth").locator(".noUi-handle").press("ArrowRight")
+        faster = tg.analyze(
+            recipe, tg.with_changes(tg.load_accelerator("edge_npu"), {"offchip.bandwidth": "51.2 GB/s"})
+        )
+        expect_result(faster)
+
+        click_at(page, page.locator(BARS).first)
+        expect(details).to_contain_text("Waited for")
+        expect(details).to_contain_text(faster.tasks.node[0])
+        expect(page.locator(".layer-above .shapelayer path")).to_have_count(2 + 1)  # its marks, and the memory's peak
+        click_at(page, page.locator(".nsewdrag").last)
+        expect(details).to_contain_text("Live in offchip")
+
+        lanes = page.locator(".nsewdrag").first.bounding_box()
+        page.mouse.move(lanes["x"] + lanes["width"] / 2, lanes["y"] + 5)
+        page.mouse.down()
+        page.mouse.move(lanes["x"] + lanes["width"] * 0.6, lanes["y"] + 5, steps=4)
+        page.mouse.up()
+        expect(page.locator(BARS)).not_to_have_count(len(gantt_bars(faster)))
+        page.get_by_role("button", name="Whole step").click()
+        expect_result(faster)
+
+        modules = open_tab(page, "Modules")
+        click_at(page, modules.locator(BARS).first)
+        expect(modules.locator(".gtitle")).to_have_text(re.compile(r"fc\d, by module"))
+        open_tab(page, "Gantt")
+
+        path = page.get_by_placeholder("an .onnx file")
+        path.fill("absent.onnx")
+        path.press("Enter")
+        expect(alert).to_contain_text("absent.onnx")
+        expect_result(faster)
+
+        # The page's paths start from the shell's folder, and a notebook's from its own.
+        path.fill("other.yaml" if front_end is explorer_in_voila else "../other.yaml")
+        path.press("Enter")
+        expect(page.locator(".tilegrad-summary")).to_contain_text("other on edge_npu")
+    expect(page.locator(".tilegrad-lost")).to_contain_text("connection to Python is lost")
+
+
+def expect_marks(page, counts):
+    """In the open tab. A plain query costs a throttled page far less than a locator does."""
+    page.wait_for_function(
+        "counts => Object.entries(counts).every(([marks, count]) => document.querySelectorAll(marks).length === count)",
+        arg={f"{OPEN_TAB} {marks}": count for marks, count in counts.items()},
+        polling=500,
+    )
 
 
 def expect_every_tab(page, result):
@@ -52,31 +131,29 @@ def expect_every_tab(page, result):
         "Topology": {BARS: bar_count(topology_plot(result.schedule.tiling.accelerator))},
     }
     for title, counts in marks.items():
-        tab = open_tab(page, title)
-        for selector, count in counts.items():
-            assert count, title
-            expect(tab.locator(selector)).to_have_count(count)
+        assert all(counts.values()), title
+        open_tab(page, title)
+        expect_marks(page, counts)
 
 
 @pytest.mark.parametrize("front_end", [explorer_in_jupyterlab, explorer_in_voila])
 def test_every_figure_draws_on_a_machine_twenty_times_slower(page, tmp_path, front_end):
     first = tg.analyze("mlp", "edge_npu")
     second = tg.analyze(tg.with_precision(tg.load_workload("mlp"), "bf16"), "edge_npu")
-    page.set_viewport_size({"width": 1280, "height": 1300})
+    page.set_viewport_size({"width": 1280, "height": 900})
     traffic = Traffic(page)
     with front_end(page, tmp_path, slowdown=20):
         expect_every_tab(page, first)
         numerics = open_tab(page, "Numerics")
-        numerics.get_by_role("button", name="Train 20 steps").click()
-        expect(numerics.locator(".tilegrad-outcome")).to_be_visible()
-        expect(numerics.locator(LINES)).to_have_count(2)  # the loss and the scale of FP32
-        # Only a notebook that can be saved is sent Plotly's script, packed into 2 MB.
-        assert traffic.take() < (3_500_000 if front_end is explorer_in_jupyterlab else 1_000_000)
+        numerics.locator("button", has_text="Train 20 steps").dispatch_event("click")
+        expect_marks(page, {".tilegrad-outcome": 1, LINES: 2})  # the loss and the scale of FP32
+        # Only a notebook that can be saved is sent Plotly's script, once, in base64.
+        script_bytes = len(packed_plotly())
+        carried_bytes = script_bytes * 4 / 3 if front_end is explorer_in_jupyterlab else 0
+        assert traffic.take() < carried_bytes + script_bytes
 
-        page.get_by_label("Precision").select_option("bf16")
-        expect(numerics.locator(".legendtext")).to_have_text(["FP32", "BF16"])
-        expect(numerics.locator(".tilegrad-outcome")).to_be_visible()
-        expect(numerics.locator(LINES)).to_have_count(4)
+        page.locator(".widget-dropdown", has_text="Precision").locator("select").select_option("bf16", force=True)
+        expect_marks(page, {".tilegrad-outcome": 1, LINES: 4, ".legendtext[data-unformatted=BF16]": 1})
         expect(numerics.locator(BARS).first).to_be_attached()
         expect_every_tab(page, second)
         assert traffic.take() < MOST_BYTES_A_CHANGE

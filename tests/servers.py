@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import chromium
 
-PATIENCE_S = int(os.environ.get("PAT", 240))
+PATIENCE_S = 300
 TOKEN = "test"
 FROM_CHECKOUT = (sys.executable, "-m", "tilegrad")
 BARS, AREAS, LINES, POINTS = (
@@ -21,6 +21,7 @@ BARS, AREAS, LINES, POINTS = (
     ".scatterlayer .js-line",
     ".scatterlayer .point",
 )
+OPEN_TAB = ".widget-tab-contents > :not(.lm-mod-hidden)"
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
@@ -126,8 +127,14 @@ class Traffic:
 
 
 def open_tab(page, title):
-    page.locator(".widget-tab .lm-TabBar-tab", has_text=title).click()
-    return page.locator(".widget-tab-contents > :not(.lm-mod-hidden)")
+    """Playwright's own checks before a click take many seconds in a throttled page."""
+    place = page.evaluate(
+        """title => [...document.querySelectorAll(".widget-tab .lm-TabBar-tab")]
+            .find(tab => tab.textContent === title).getBoundingClientRect().toJSON()""",
+        title,
+    )
+    page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+    return page.locator(OPEN_TAB)
 
 
 def click_at(page, mark, share=0.5):

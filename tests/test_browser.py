@@ -1,4 +1,4 @@
-"""The report and the explorer in Chromium. Plotly can draw empty axes with no error, so the marks are counted."""
+"""The report in Chromium. Plotly can draw empty axes with no error, so the marks are counted."""
 
 import re
 from dataclasses import replace
@@ -6,11 +6,8 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-import tilegrad as tg
 from made_results import small_result
-from servers import AREAS, BARS, browser_page, click_at, explorer_in_jupyterlab, explorer_in_voila, open_tab
-from tilegrad.plots.timeline import gantt_bars
-from tilegrad.widgets.upload import MAX_UPLOAD_BYTES
+from servers import AREAS, BARS, browser_page
 
 
 @pytest.fixture
@@ -46,68 +43,3 @@ def test_the_report_draws_offline_and_names_stay_text(page, tmp_path):
     expect(page.locator("#gantt .gtitle")).to_have_css("fill", "rgb(34, 34, 34)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("#gantt .gtitle")).to_have_css("fill", "rgb(228, 228, 228)")
-
-
-@pytest.mark.parametrize("front_end", [explorer_in_jupyterlab, explorer_in_voila])
-def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
-    def expect_result(result):
-        expect(page.locator(".tilegrad-summary")).to_contain_text(f"{result.summary['latency_cycles']:,} cycles")
-        expect(page.locator(f".tilegrad-timeline {BARS}")).to_have_count(len(gantt_bars(result)))
-
-    recipe, huge = tmp_path / "mine.yaml", tmp_path / "huge.onnx"
-    recipe.write_text("model: mlp\ndims: {batch: 512}\noptimizer: {kind: sgd}\n")
-    huge.write_bytes(bytes(MAX_UPLOAD_BYTES + 2**21))
-    (tmp_path / "other.yaml").write_text("model: mlp\ndims: {batch: 2}\n")
-    (tmp_path / "explorer.ipynb").write_text("a user's file, which is not to be run")
-    alert, details = page.locator(".widget-html [role=alert]"), page.locator(".tilegrad-details")
-    with front_end(page, tmp_path):
-        expect_result(tg.analyze("mlp", "edge_npu"))
-        expect(page.locator(AREAS).first).to_be_attached()
-        page.wait_for_function(
-            "document.querySelector('.main-svg').clientWidth === document.querySelector('.tilegrad-figure').clientWidth"
-        )
-
-        upload = page.locator(".jupyter-widgets input[type=file]").first
-        upload.set_input_files(huge)
-        expect(alert).to_contain_text("limit for an upload")
-        upload.set_input_files(recipe)
-        expect_result(tg.analyze(recipe, "edge_npu"))
-
-        page.locator(".widget-slider", has_text="Off-chip bandwidth").locator(".noUi-handle").press("ArrowRight")
-        faster = tg.analyze(
-            recipe, tg.with_changes(tg.load_accelerator("edge_npu"), {"offchip.bandwidth": "51.2 GB/s"})
-        )
-        expect_result(faster)
-
-        click_at(page, page.locator(BARS).first)
-        expect(details).to_contain_text("Waited for")
-        expect(details).to_contain_text(faster.tasks.node[0])
-        expect(page.locator(".layer-above .shapelayer path")).to_have_count(2 + 1)  # its marks, and the memory's peak
-        click_at(page, page.locator(".nsewdrag").last)
-        expect(details).to_contain_text("Live in offchip")
-
-        lanes = page.locator(".nsewdrag").first.bounding_box()
-        page.mouse.move(lanes["x"] + lanes["width"] / 2, lanes["y"] + 5)
-        page.mouse.down()
-        page.mouse.move(lanes["x"] + lanes["width"] * 0.6, lanes["y"] + 5, steps=4)
-        page.mouse.up()
-        expect(page.locator(BARS)).not_to_have_count(len(gantt_bars(faster)))
-        page.get_by_role("button", name="Whole step").click()
-        expect_result(faster)
-
-        modules = open_tab(page, "Modules")
-        click_at(page, modules.locator(BARS).first)
-        expect(modules.locator(".gtitle")).to_have_text(re.compile(r"fc\d, by module"))
-        open_tab(page, "Gantt")
-
-        path = page.get_by_placeholder("an .onnx file")
-        path.fill("absent.onnx")
-        path.press("Enter")
-        expect(alert).to_contain_text("absent.onnx")
-        expect_result(faster)
-
-        # The page's paths start from the shell's folder, and a notebook's from its own.
-        path.fill("other.yaml" if front_end is explorer_in_voila else "../other.yaml")
-        path.press("Enter")
-        expect(page.locator(".tilegrad-summary")).to_contain_text("other on edge_npu")
-    expect(page.locator(".tilegrad-lost")).to_contain_text("connection to Python is lost")

@@ -108,7 +108,7 @@ def test_only_the_newest_request_runs():
     ran, delivered = [], []
 
     async def drag():
-        latest = Latest(lambda future: delivered.append(future.result()))
+        latest = Latest(delivered.append, pytest.fail)
         for position in range(5):
             latest.request(lambda position=position: ran.append(position) or position)
         assert ran == []
@@ -145,7 +145,7 @@ def test_a_click_marks_its_bar_and_tells_of_it():
     assert (view.gantt.marks[0]["x0"], view.gantt.marks[0]["x1"]) == (0, 8e-9)
     view.colouring.value, view.search.value = "op_type", "update"
     assert {trace.name for trace in view.gantt.figure.data} == {"Conv", "ConvGrad", "SGD"}
-    assert "1 of 8 match" in view.gantt.figure.layout.title.subtitle.text
+    assert "3 of 8 match" in view.gantt.figure.layout.title.subtitle.text  # the task, and both hops of its store
 
 
 def test_a_click_opens_a_module_and_back_leaves_it():
@@ -207,7 +207,7 @@ def test_each_piece_of_advice_gives_what_it_promised(small, prepare, offered):
         advice.buttons[change].click()
         assert (change, small.error, small.result.summary["latency_s"]) == (change, None, promised[change])
         assert advice.buttons == {}
-        with small._quietly():  # back to the advised result, with no further analysis
+        with small._quiet:  # back to the advised result, with no further analysis
             small.hardware._place(factors)
             for control, value in zip(controls, values, strict=True):
                 control.value = value

@@ -99,7 +99,12 @@ def test_a_transfer_has_the_colour_of_the_task_that_it_serves(by, names):
 
 @pytest.mark.parametrize(
     ("text", "found"),
-    [("CONV", {("tasks", 0), ("tasks", 1)}), ("sgd", {("tasks", 2)}), ("y", {("transfers", 1)}), (".*", set())],
+    [
+        ("CONV", {("tasks", 0), ("tasks", 1), ("transfers", 0), ("transfers", 1), ("transfers", 2)}),
+        ("sgd", {("tasks", 2), ("transfers", 3), ("transfers", 4)}),
+        ("y", {("transfers", 1)}),
+        (".*", set()),
+    ],
 )
 def test_a_search_fades_all_else(text, found):
     figure = small_result().gantt(find=text)

@@ -42,7 +42,7 @@ def test_tokens_are_counted_over_micro_batches_and_printed():
     assert result.summary["tokens_per_s"] == pytest.approx(8 / seconds)
     assert f"{8e-6 / seconds:.3g} M  tokens/s; {2 / seconds:,.0f} samples/s" in lines["Throughput"]
     assert f"{result.summary['macs'] / (16e9 * seconds):.1%}" in lines["MFU"]
-    assert "W  mean" in lines["Power"]
+    assert "W  no static power is stated" in lines["Power"]
 
 
 def test_recomputation_is_work_but_not_the_models_and_the_note_names_the_budget():

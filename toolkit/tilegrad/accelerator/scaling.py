@@ -53,20 +53,16 @@ def _launches(chip: Accelerator) -> list[str]:
 
 CLOCK = Part("Clock", "the clock", lambda _chip: ["clock"])
 OFFCHIP_SIZE = Part("Off-chip memory", "the off-chip memory", _offchip("size"))
+OFFCHIP_BANDWIDTH = Part("Off-chip bandwidth", "the off-chip bandwidth", _offchip("bandwidth"))
+LINKS = Part("Link bandwidth", "the bandwidth of the links", _links)
+ONCHIP_SIZE = Part("On-chip memory", "the on-chip memory", _onchip("size"))
+ONCHIP_BANDWIDTH = Part("On-chip bandwidth", "the bandwidth of the on-chip memory", _onchip("bandwidth"))
+ARRAYS = Part("Array", "the MAC arrays", _arrays)
+LANES = Part("Vector lanes", "the vector lanes", _lanes)
 LAUNCHES = Part("Launch time", "the rate of kernel launches", _launches)
+CORES = Part("Cores", "the number of cores", _cores)
 # Changes are made in this order. Cores come last, so that new ones are copies of the changed ones.
-PARTS = (
-    CLOCK,
-    OFFCHIP_SIZE,
-    Part("Off-chip bandwidth", "the off-chip bandwidth", _offchip("bandwidth")),
-    Part("Link bandwidth", "the bandwidth of the links", _links),
-    Part("On-chip memory", "the on-chip memory", _onchip("size")),
-    Part("On-chip bandwidth", "the bandwidth of the on-chip memory", _onchip("bandwidth")),
-    Part("Array", "the MAC arrays", _arrays),
-    Part("Vector lanes", "the vector lanes", _lanes),
-    LAUNCHES,
-    Part("Cores", "the number of cores", _cores),
-)
+PARTS = (CLOCK, OFFCHIP_SIZE, OFFCHIP_BANDWIDTH, LINKS, ONCHIP_SIZE, ONCHIP_BANDWIDTH, ARRAYS, LANES, LAUNCHES, CORES)
 
 
 def present_fields(chip: Accelerator, part: Part) -> Fields:
@@ -101,11 +97,14 @@ def scaled(value: str | int, factor: float) -> str | int:
 
 
 def _scaled_array(sides: list[int], doublings: int) -> list[int]:
-    """The first two axes take turns, so that the array stays near its shape."""
+    """The shorter of the first two axes is doubled. A halving is one that a doubling undoes."""
     axes = range(min(2, len(sides)))
     for _ in range(doublings):
         sides[min(axes, key=sides.__getitem__)] *= 2
     for _ in range(-doublings):
-        longer = max(reversed(axes), key=sides.__getitem__)
-        sides[longer] = max(1, sides[longer] // 2)
+        longest_first = sorted(axes, key=lambda axis: (sides[axis], axis), reverse=True)
+        halved = [
+            [max(1, side // 2) if at == axis else side for at, side in enumerate(sides)] for axis in longest_first
+        ]
+        sides = next((each for each in halved if _scaled_array(list(each), 1) == sides), halved[0])
     return sides

@@ -13,7 +13,8 @@ from tilegrad.accelerator.edit import with_changes
 from tilegrad.accelerator.scaling import CLOCK, OFFCHIP_SIZE, PARTS, Fields, improving_factor, scaled_fields
 from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.pipeline import Request
-from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result
+from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result, trial_table
+from tilegrad.analysis.throughput import BATCH_NAMES
 from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
@@ -84,7 +85,7 @@ class Adviser:
 
 
 def _best_first(rows: list[tuple[object, ...]], columns: list[str]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=columns).astype({"speedup": "float64"})
+    table = trial_table(rows, columns)
     return table.sort_values("speedup", ascending=False, kind="stable", ignore_index=True)
 
 
@@ -101,7 +102,7 @@ def _step_changes(request: Request, result: Result) -> Iterator[tuple[str, Setti
         rates = {name for core in request.chip.cores for name, _ in core.datapath.rates}
         half = "fp16" if "fp16" in rates and "bf16" not in rates else "bf16"
         yield f"running in {half.upper()}", {"precision": half}
-    for name in (name for name in step.dims if name.lower() in ("batch", "batch_size") and summary["samples_per_s"]):
+    for name in (name for name in step.dims if name.lower() in BATCH_NAMES and summary["samples_per_s"]):
         if size := 2 * step.dims[name] if summary["fits"] else step.dims[name] // 2:
             yield f"a batch of {size:,}", {f"dims.{name}": size}
     phases = set(result.operators.phase)

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
+from tilegrad.accelerator import scaling as parts
 from tilegrad.analysis.advice import Adviser, Report, unheard
 from tilegrad.analysis.bottleneck import CAUSES, cause_text, causes
-from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result
+from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Advice, Result
 from tilegrad.analysis.waiting import Waits
-from tilegrad.formatting import format_bytes, format_seconds
+from tilegrad.formatting import format_bytes, format_count, format_seconds
 
 LEAST_SPEEDUP = 1.02  # less is within what the search varies by
-_BOUNDING_SHARE = 0.5
+_BOUNDING_SHARE, _NAMED_SHARE = 0.5, 0.2  # of the critical path
 # Ties go to the first, so a memory comes before its bus.
 _KINDS = ("core", "launches", "port", "read port", "write port", "link", "core memories")
-_ONCHIP_BANDWIDTH = "the bandwidth of the on-chip memory"
-# The doublings that relieve each cause, the most direct first.
+# The doublings that relieve each cause.
 _REMEDIES = {
-    "launches": ("the rate of kernel launches",),
-    "arrays": ("the MAC arrays", "the number of cores"),
-    "lanes": ("the vector lanes", "the number of cores"),
-    "stalls": (_ONCHIP_BANDWIDTH, "the on-chip memory", "the number of cores"),
-    "offchip": ("the off-chip bandwidth", "the bandwidth of the links", "the on-chip memory"),
-    "links": ("the bandwidth of the links", "the on-chip memory"),
-    "ports": (_ONCHIP_BANDWIDTH,),
+    "launches": (parts.LAUNCHES,),
+    "arrays": (parts.ARRAYS, parts.CORES),
+    "lanes": (parts.LANES, parts.CORES),
+    "stalls": (parts.ONCHIP_BANDWIDTH, parts.ONCHIP_SIZE, parts.CORES),
+    "offchip": (parts.OFFCHIP_BANDWIDTH, parts.LINKS, parts.ONCHIP_SIZE),
+    "links": (parts.LINKS, parts.ONCHIP_SIZE),
+    "ports": (parts.ONCHIP_BANDWIDTH,),
 }
 
 
@@ -66,31 +68,47 @@ class Explanation:
     True
     """
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, known: Advice) -> None:
+        self._known = {key: value for key, value in known._asdict().items() if value is not None}
+        vars(self).update(self._known)
         self.result = result
         self.utilisation = utilisation(result)
         self.critical_path = Waits(result).critical_path()
         self.causes = causes(result, self.critical_path, self.utilisation)
-        self._main = next(iter(self.causes.to_dict("records")), {})
-        self.bottleneck: str | None = self._main.get("resource")
-        self.kind: str | None = self._main.get("kind")
-        own = (self.utilisation.resource == self.bottleneck) & (self.utilisation.kind == self.kind)
-        self.share = float(self.utilisation.share[own].sum())
         self.gap_cycles = int(result.summary["latency_cycles"] - result.summary["lower_bound_cycles"])
+
+    @property
+    def bottleneck(self) -> str | None:
+        return self._main.get("resource")
+
+    @property
+    def kind(self) -> str | None:
+        return self._main.get("kind")
+
+    @property
+    def share(self) -> float:
+        own = (self.utilisation.resource == self.bottleneck) & (self.utilisation.kind == self.kind)
+        return float(self.utilisation.share[own].sum())
 
     @property
     def sentence(self) -> str:
         """The bottleneck in one sentence."""
-        if self.kind is None:
+        if not (main := self._main):
             return "The step computes nothing and moves nothing."
-        first, *others = self.causes.to_dict("records")
-        if first["share"] >= _BOUNDING_SHARE or not others:
-            return f"The step is bound by {cause_text(first)}: {first['share']:.0%} of its critical path."
-        second = max(others, key=lambda row: row["share"])
-        return (
-            f"The step is held back most by {cause_text(first)}: {first['share']:.0%} of its critical path, beside "
-            f"{second['share']:.0%} for {cause_text(second)}."
-        )
+        verb = "bound" if main["share"] >= _BOUNDING_SHARE else "held back most"
+        others = self.causes[(self.causes.cause != main["cause"]) & (self.causes.share >= _NAMED_SHARE)]
+        beside = "".join(f", beside {row['share']:.0%} for {cause_text(row)}" for row in others[:1].to_dict("records"))
+        return f"The step is {verb} by {cause_text(main)}: {main['share']:.0%} of its critical path{beside}."
+
+    @property
+    def _main(self) -> dict[Hashable, Any]:
+        """The cause with the most to gain. Where causes are close, the trials decide once they have run."""
+        rows = self.causes.to_dict("records")
+        trials = vars(self).get("trials", pd.DataFrame(columns=TRIAL_COLUMNS))
+        best = list(trials.change[trials.speedup >= LEAST_SPEEDUP][:1])
+        close = (row for row in rows if row is rows[0] or row["share"] >= _NAMED_SHARE)
+        relieved = (row for row in close if any(part.phrase in best for part in _REMEDIES[row["cause"]]))
+        return next(relieved, rows[0] if rows else {})
 
     @cached_property
     def trials(self) -> pd.DataFrame:
@@ -101,6 +119,13 @@ class Explanation:
     def step_trials(self) -> pd.DataFrame:
         """Each change of precision, batch or recomputation that was tried, best first. Empty likewise."""
         return self._adviser.step_trials() if self._adviser else pd.DataFrame(columns=STEP_TRIAL_COLUMNS)
+
+    def measured(self) -> Advice:
+        """What has been worked out so far."""
+        trials, step_trials = (vars(self).get(name) for name in ("trials", "step_trials"))
+        if self._adviser is None and "advice" not in self._known:
+            trials = None  # empty, for want of a graph to analyse
+        return Advice(None if trials is None else self.advice, trials, step_trials)
 
     def measure(self, report: Report) -> list[str]:
         """Run the trials now, and give both pieces of advice. `report` hears of each trial before it starts."""
@@ -124,7 +149,7 @@ class Explanation:
             return f"None of the {self.trials.speedup.count()} doublings tried gains 2%; change several parts together."
         best = f"Doubling {helpful[0]['change']} would help most: {helpful[0]['speedup']:.2f} times as fast"
         others = "".join(f"; next is {row['change']}, at {row['speedup']:.2f}" for row in helpful[1:2])
-        return f"{best}{others}.{self._reconciled(helpful[0]['change'])}"
+        return f"{best}{others}.{self._reconciled(helpful[0]['speedup'])}"
 
     @property
     def remedy(self) -> str:
@@ -134,13 +159,15 @@ class Explanation:
     @cached_property
     def step_advice(self) -> str:
         """What a change of precision, batch or recomputation would give."""
-        rows = self.step_trials.dropna(subset="speedup").to_dict("records")
         gains = [
-            f"{row['change']} gives {row['speedup']:.2f} times the throughput, with a peak of "
-            f"{format_bytes(row['peak_memory_bytes'])}{'' if row['fits'] else ' that does not fit'}"
-            for row in rows
+            f"{row['change']} gives {row['speedup']:.2f} times the throughput and a peak of "
+            f"{format_bytes(row['peak_memory_bytes'])}{'' if row['fits'] else ', which does not fit'}"
+            if pd.notna(row["speedup"])
+            else f"{row['change']} is not possible"
+            for row in self.step_trials.to_dict("records")
         ]
-        return f"On the same hardware, {'; '.join(gains)}." if gains else ""
+        peak = format_bytes(self.result.summary["peak_memory_bytes"])
+        return f"On the same hardware, where the peak is now {peak}: {'; '.join(gains)}." if gains else ""
 
     def findings(self) -> list[str]:
         """The sentences that need no trials."""
@@ -148,34 +175,29 @@ class Explanation:
             return [self.sentence]
         summary = self.result.summary
         latency, bound = summary["latency_cycles"], summary["lower_bound_cycles"]
-        over = f", {self.gap_cycles / bound:.1%} above" if bound else ", against"
-        path = self.critical_path
-        tasks, transfers = (path.cycles[path.kind == kind].sum() / max(latency, 1) for kind in ("task", "transfer"))
+        over = f", {format_count(latency / bound)} times" if bound else ", against"
         return [
             self.sentence,
             f"It takes {format_seconds(summary['latency_s'])}{over} the lower bound of "
             f"{format_seconds(bound / summary['clock_hz'])}.",
-            f"Its critical path is {tasks:.0%} tasks, with their streams, and {transfers:.0%} transfers.",
         ]
 
     def sentences(self) -> list[str]:
-        return self.findings() if self.kind is None else [*self.findings(), *self.measure(unheard)]
+        advice = self.measure(unheard) if self._main else []
+        return [*self.findings(), *advice]
 
     @cached_property
     def _adviser(self) -> Adviser | None:
         request = self.result._request
         return None if request is None or self.result.schedule is None else Adviser(request, self.result)
 
-    def _reconciled(self, best: str) -> str:
+    def _reconciled(self, best_speedup: float) -> str:
         """A trial schedules the step anew, so it can find a gain that this schedule does not show."""
-        remedies = _REMEDIES[self._main["cause"]]
-        direct = self.trials[self.trials.change.isin(remedies)].dropna(subset="speedup").to_dict("records")
-        if best in remedies or not direct:
+        direct = self.trials[self.trials.change.isin([part.phrase for part in _REMEDIES[self._main["cause"]]])]
+        best = next(iter(direct.dropna(subset="speedup").to_dict("records")), None)
+        if best is None or best_speedup < LEAST_SPEEDUP * best["speedup"]:
             return ""
-        return (
-            f" That is more than the {direct[0]['speedup']:.2f} of doubling {direct[0]['change']}, since the step is "
-            "then tiled anew and other limits are close behind."
-        )
+        return f" Relieving the bottleneck itself, by doubling {best['change']}, gives only {best['speedup']:.2f}."
 
     def __str__(self) -> str:
         return "\n".join(self.sentences())

@@ -10,7 +10,9 @@ from tilegrad.formatting import format_bytes, format_count, format_joules, forma
 Headline = tuple[str, str, str]  # a label, a figure and its context
 
 
-def headlines(summary: Mapping[str, Any], task_count: int, micro_batches: int) -> list[Headline]:
+def headlines(
+    summary: Mapping[str, Any], task_count: int, micro_batches: int, has_static_power: bool
+) -> list[Headline]:
     cycles = f"{summary['latency_cycles']:,} cycles at {format_si(summary['clock_hz'], 'Hz')}"
     capacity = f"{format_bytes(summary['offchip_capacity_bytes'])} off chip"
     excess = format_bytes(summary["peak_memory_bytes"] - summary["offchip_capacity_bytes"])
@@ -22,7 +24,7 @@ def headlines(summary: Mapping[str, Any], task_count: int, micro_batches: int) -
             format_bytes(summary["peak_memory_bytes"]),
             f"of {capacity}" if summary["fits"] else f"DOES NOT FIT: {excess} more than the {capacity}",
         ),
-        *_rates(summary),
+        *_rates(summary, has_static_power),
         ("Saved for backward", format_bytes(summary["saved_for_backward_bytes"]), _saved(summary, micro_batches)),
         ("Off-chip traffic", format_bytes(summary["offchip_bytes"]), "read and written"),
         ("Work", format_si(summary["macs"], "MAC"), f"in {task_count:,} tasks"),
@@ -30,16 +32,20 @@ def headlines(summary: Mapping[str, Any], task_count: int, micro_batches: int) -
     ]
 
 
-def _rates(summary: Mapping[str, Any]) -> Iterator[Headline]:
-    units = [(summary[key], unit) for unit in ("tokens", "samples") if summary.get(key := f"{unit}_per_s")]
-    if units:
+def _rates(summary: Mapping[str, Any], has_static_power: bool) -> Iterator[Headline]:
+    rates = {unit: summary.get(f"{unit}_per_s") for unit in ("tokens", "samples")}
+    if units := [(rate, unit) for unit, rate in rates.items() if rate]:
         (rate, unit), *others = units
         also = "".join(f"; {format_count(other)} {name}/s" for other, name in others)
         yield "Throughput", format_count(rate), f"{unit}/s{also}"
     if (mfu := summary.get("mfu")) is not None:
         yield "MFU", f"{mfu:.1%}" if mfu >= 0.001 else f"{100 * mfu:.2g}%", "of the peak MAC rate"
     if (power_w := summary.get("power_w")) is not None:
-        yield "Power", format_si(power_w, "W"), "mean over the step"
+        yield (
+            "Power",
+            format_si(power_w, "W"),
+            "mean over the step" if has_static_power else "no static power is stated",
+        )
 
 
 def _saved(summary: Mapping[str, Any], micro_batches: int) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
+from tilegrad.accelerator.description import described_parts
 from tilegrad.analysis.budget import Planned, within_budget
 from tilegrad.analysis.mapping import MappingSource, exported, read_mapping, with_mapping
 from tilegrad.analysis.options import size_bytes, updates_early
@@ -23,7 +24,7 @@ from tilegrad.arguments import checked_flag, checked_integer
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest, require_choice
 from tilegrad.files.stored import this_release
 from tilegrad.formatting import format_bytes
-from tilegrad.graph import Graph
+from tilegrad.graph import Graph, Phase
 from tilegrad.scheduler import Schedule, schedule_tiles
 from tilegrad.tiler import Strategy, Tiling, tile_graph
 from tilegrad.training import unroll_micro_batches
@@ -103,12 +104,15 @@ class Request:
     def settings(self) -> dict[str, Any]:
         """What was analysed, for people."""
         step = self.step
+        updates = dict.fromkeys(node.op_type for node in reversed(step.nodes) if node.phase is Phase.OPTIMIZER)
         options = {key: getattr(self, key) for key in ("fusion", "memory_budget", "effort", "objective", "updates")}
         return {
             **{f"dims.{name}": size for name, size in step.dims.items()},
             "inputs": listing(f"{name} {list(step.tensors[name].shape)}" for name in step.inputs),
             "micro_batches": step.micro_batches,
             "precision": step.precision,
+            "optimizer_operators": listing(updates, 4) or None,
+            "hardware": ". ".join(f"{names}: {text}" for names, text in described_parts(self.chip)[:12]),
             **options,
             "mapping": "given" if self.mapping else None,
             "seed": self.seed,
@@ -141,7 +145,7 @@ def tile(
     """
     graph, accelerator = load_workload(step), load_accelerator(chip)
     graph, strategy = _with_strategy(graph, accelerator, fusion, mapping, "auto")
-    return tile_graph(unroll_micro_batches(graph), accelerator, strategy)
+    return replace(tile_graph(unroll_micro_batches(graph), accelerator, strategy), step=graph)
 
 
 def schedule(tiles: Tiling, chip: AcceleratorSource | None = None) -> Result:
@@ -158,9 +162,10 @@ def schedule(tiles: Tiling, chip: AcceleratorSource | None = None) -> Result:
         raise TilegradError(
             f"These tiles were cut for {tiles.accelerator.name} as it was. Call tile with the new chip."
         )
-    mapping = exported(tiles, tiles.graph) if tiles.strategy.pins else None
-    request = Request(tiles.graph, tiles.accelerator, tiles.strategy.fusion, mapping=mapping)
-    return _warned(_result(schedule_tiles(tiles), tiles.graph, request))
+    step = tiles.step or tiles.graph
+    mapping = exported(tiles, step) if tiles.strategy.pins else None
+    request = Request(step, tiles.accelerator, tiles.strategy.fusion, mapping=mapping)
+    return _warned(_result(schedule_tiles(tiles), step, request))
 
 
 def require_analyze_options(caller: str, names: Iterable[str], withheld: tuple[str, ...] = ()) -> None:

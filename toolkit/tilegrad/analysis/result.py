@@ -60,19 +60,25 @@ def column_dtype(column: str) -> str:
     return _DTYPES.get(column, "int64")
 
 
-class Advice(NamedTuple):
-    """The attributes of an explanation that take further analyses."""
+def trial_table(rows: list[tuple[object, ...]], columns: list[str]) -> pd.DataFrame:
+    """The last column is the error, which is None for a trial that ran."""
+    table = pd.DataFrame(rows, columns=columns).astype({"speedup": "float64"})
+    return table.assign(error=pd.Series([row[-1] for row in rows], dtype=object))
 
-    advice: str
-    trials: pd.DataFrame
-    step_trials: pd.DataFrame | None  # None if they were not run
+
+class Advice(NamedTuple):
+    """The attributes of an explanation that take further analyses. One that was not worked out is None."""
+
+    advice: str | None = None
+    trials: pd.DataFrame | None = None
+    step_trials: pd.DataFrame | None = None
 
 
 class Saved(NamedTuple):
     """What was worked out from a schedule before the result went to a file."""
 
     mapping: dict[str, Any] | None = None
-    advice: Advice | None = None
+    advice: Advice = Advice()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,10 +169,7 @@ class Result:
         from tilegrad.analysis.explanation import Explanation
 
         if not self._explanations:
-            explanation = Explanation(self)
-            if saved := self._saved.advice:
-                vars(explanation).update({key: value for key, value in saved._asdict().items() if value is not None})
-            self._explanations.append(explanation)
+            self._explanations.append(Explanation(self, self._saved.advice))
         return self._explanations[0]
 
     def roofline(self) -> Figure:
@@ -222,7 +225,8 @@ class Result:
 
     def headlines(self) -> list[tuple[str, str, str]]:
         """The summary for people: a label, a figure and its context."""
-        return headlines(self.summary, len(self.tasks), self.settings.get("micro_batches", 1))
+        has_static_power = bool(self.energy.energy_j[self.energy.kind == "static"].any())
+        return headlines(self.summary, len(self.tasks), self.settings.get("micro_batches", 1), has_static_power)
 
     def __str__(self) -> str:
         lines = [self.title, *(f"  {label:<19}{figure:>17}  {context}" for label, figure, context in self.headlines())]
@@ -237,12 +241,9 @@ class Result:
         return summary_html(self)
 
 
-def measured_advice(result: Result) -> Advice | None:
-    """The advice and its trials, if they are known. They take several analyses, so this never works them out."""
-    for explanation in result._explanations if result.schedule is not None else ():
-        if "trials" in vars(explanation):
-            return Advice(explanation.advice, explanation.trials, vars(explanation).get("step_trials"))
-    return result._saved.advice
+def measured_advice(result: Result) -> Advice:
+    """What is known of the advice. It takes several analyses, so this never works any out."""
+    return result._explanations[0].measured() if result._explanations else result._saved.advice
 
 
 def require_result(caller: str, result: object) -> None:

@@ -20,6 +20,7 @@ from tilegrad.analysis.result import (
     Saved,
     column_dtype,
     measured_advice,
+    trial_table,
 )
 from tilegrad.analysis.stored_tables import StoredTable, packed, unpacked
 from tilegrad.analysis.throughput import rates
@@ -106,8 +107,8 @@ class _StepTrial(Record):
 
 
 class _Advice(Record):
-    text: str
-    trials: list[_Trial]
+    text: str | None
+    trials: list[_Trial] | None
     step_trials: list[_StepTrial] | None = None
 
 
@@ -138,8 +139,11 @@ def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
         "notes": result.notes,
         "removed": result.removed,
         "mapping": result._saved.mapping if result.schedule is None else result.mapping,
-        "advice": advice
-        and {"text": advice.advice, "trials": _records(advice.trials), "step_trials": _records(advice.step_trials)},
+        "advice": {
+            "text": advice.advice,
+            "trials": _records(advice.trials),
+            "step_trials": _records(advice.step_trials),
+        },
         "settings": dict(result.settings),
         "trust": result.trust,
         "tables": {name: table.model_dump(exclude_none=True) for name, table in described.items()},
@@ -165,7 +169,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     # Version 1 has no rates. All but the throughput follow from its tables.
     missing = rates(manifest.summary, tables["operators"], None)
     summary = manifest.summary | {key: value for key, value in missing.items() if key not in manifest.summary}
-    saved = Saved(manifest.mapping, _advice(manifest.advice) if manifest.advice else None)
+    saved = Saved(manifest.mapping, _advice(manifest.advice) if manifest.advice else Advice())
     return Result(manifest.workload, manifest.accelerator, summary, _saved=saved, **named)
 
 
@@ -174,11 +178,12 @@ def _records(trials: pd.DataFrame | None) -> object:
 
 
 def _advice(stored: _Advice) -> Advice:
-    def table(trials: Sequence[Record], columns: list[str]) -> pd.DataFrame:
-        return pd.DataFrame([trial.model_dump() for trial in trials], columns=columns).astype({"speedup": "float64"})
+    def table(trials: Sequence[Record] | None, columns: list[str]) -> pd.DataFrame | None:
+        if trials is None:
+            return None
+        return trial_table([tuple(trial.model_dump().values()) for trial in trials], columns)
 
-    step_trials = None if stored.step_trials is None else table(stored.step_trials, STEP_TRIAL_COLUMNS)
-    return Advice(stored.text, table(stored.trials, TRIAL_COLUMNS), step_trials)
+    return Advice(stored.text, table(stored.trials, TRIAL_COLUMNS), table(stored.step_trials, STEP_TRIAL_COLUMNS))
 
 
 def _faults(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:

@@ -88,7 +88,9 @@ def _add_details(tables: dict[str, pd.DataFrame], schedule: Schedule) -> None:
     tables["transfers"]["energy_j"] = pd.Series(burst_joules(schedule), dtype="float64")
     of_node, of_tensor = graph_modules(schedule.tiling.graph)
     tables["operators"]["module"] = tables["operators"].node.map(of_node).astype("str")
-    tables["buffers"]["module"] = tables["buffers"].tensor.map(of_tensor).fillna(UNNAMED).astype("str")
+    tables["buffers"]["module"] = pd.Series(
+        [of_tensor.get(each.tensor, UNNAMED) for each in schedule.buffers], dtype="str"
+    )
 
 
 def _vector_cycles(task: Task) -> float:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tilegrad.graph import Graph, Phase, Tensor
 
+BATCH_NAMES = ("batch", "batch_size")
 RATE_KEYS = ("samples_per_s", "tokens_per_s", "mfu", "power_w")
 
 
@@ -27,7 +28,7 @@ def rates(summary: Mapping[str, Any], operators: pd.DataFrame, step: Graph | Non
 
 def samples_per_step(step: Graph) -> int | None:
     """The dimension named `batch` or `batch_size`, or else the first axis: of the token ids, or of all data inputs."""
-    named = {size for name, size in step.dims.items() if name.lower() in ("batch", "batch_size")}
+    named = {size for name, size in step.dims.items() if name.lower() in BATCH_NAMES}
     ids = _token_ids(step)  # their labels are often flattened, so the first axes differ
     sizes = named or ({ids.shape[0]} if ids else {shape[0] for shape in _data_shapes(step)})
     return sizes.pop() * step.micro_batches if len(sizes) == 1 else None

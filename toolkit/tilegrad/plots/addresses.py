@@ -40,6 +40,7 @@ def address_map(result: Result, memory: str | None = None, window: Window | None
     if (blocks["count"] > 1).any():
         merged = f"{blocks['count'].sum():,} buffers merged into {len(blocks):,} blocks"
         layout["title"]["subtitle"] = {"text": merged, "font": {"size": 11}}
+        layout["margin"]["t"] = 60
     layout |= {"barmode": "overlay", "hovermode": "closest"}
     layout["xaxis"]["showgrid"] = False
     top = 1.04 * max(peak_bytes, 1) / unit_bytes

@@ -42,11 +42,14 @@ def _modules(result: Result, tasks: pd.DataFrame, cycles: pd.Series[int]) -> pd.
 
 
 def matches(result: Result, text: str) -> NDArray[np.bool_]:
-    """For each task and then each transfer, whether one of its names holds the text, in any case."""
+    """For each task and transfer, whether a name, type or module holds the text. A transfer follows its task."""
     if not isinstance(text, str):
         raise TilegradError(f"find={text!r} is not text. Give a part of a name, such as 'layer1'.")
 
     def holds(names: pd.Series[str]) -> NDArray[np.bool_]:
         return names.astype(str).str.contains(text.strip(), case=False, regex=False).to_numpy(bool)
 
-    return np.concatenate([holds(result.tasks.fused) | holds(result.tasks.op_type), holds(result.transfers.tensor)])
+    modules = result.tasks.node.map(dict(zip(result.operators.node, operator_modules(result), strict=True)))
+    tasks = holds(result.tasks.fused) | holds(result.tasks.op_type) | holds(modules)
+    served = tasks[transfer_owners(result)] if len(tasks) else False
+    return np.concatenate([tasks, holds(result.transfers.tensor) | served])

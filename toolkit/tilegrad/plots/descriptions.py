@@ -6,8 +6,9 @@ from collections import Counter
 from html import escape
 
 from tilegrad.accelerator import Accelerator
+from tilegrad.accelerator.description import described_parts
 from tilegrad.errors import listing
-from tilegrad.formatting import format_bytes, format_si
+from tilegrad.formatting import format_si
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import VERBATIM, table_html
 
@@ -30,18 +31,5 @@ def graph_html(graph: Graph) -> str:
 
 
 def accelerator_html(chip: Accelerator) -> str:
-    def rate(bytes_per_cycle: float) -> str:
-        return format_si(bytes_per_cycle * chip.clock_hz, "B/s")
-
-    parts: dict[str, list[str]] = {}  # parts that read alike share a row
-    for core in chip.cores:
-        work = f"{core.datapath.macs_per_cycle:,} MACs or {core.datapath.lanes * core.datapath.count:,} lanes"
-        parts.setdefault(f"{work}; takes {listing(core.families)}", []).append(core.name)
-    for each in (*chip.memories, chip.offchip):
-        holds = f"{format_bytes(each.capacity_bytes)} at {rate(each.read_bytes_per_cycle)}"
-        parts.setdefault(holds, []).append(each.name)
-    for channel in chip.channels:
-        parts.setdefault(rate(channel.bytes_per_cycle), []).append(channel.name)
-    rows = [(listing(names, 4), text) for text, names in parts.items()]
-    table = table_html([chip.name, format_si(chip.clock_hz, "Hz")], rows, 2)
+    table = table_html([chip.name, format_si(chip.clock_hz, "Hz")], described_parts(chip), 2)
     return f'{table}<p class="{VERBATIM}">{escape(chip.description)}</p>'

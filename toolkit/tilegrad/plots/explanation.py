@@ -29,5 +29,5 @@ def explanation_html(explanation: Explanation, sentences: Sequence[str]) -> str:
     return (
         f'<div class="{VERBATIM}"><p><b>{first}</b><br>{"<br>".join(rest)}</p>'
         f"{table_html(('The critical path is spent on', 'Share', 'Speed-up if doubled (estimate)'), causes, 1)}<br>"
-        f"{table_html(('Longest on the critical path', 'Waited for', 'Time'), steps, 2)}</div>"
+        f"{table_html(('Longest on the critical path', 'Started after', 'Takes'), steps, 2)}</div>"
     )

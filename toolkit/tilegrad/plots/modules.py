@@ -18,18 +18,19 @@ from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, PHASE_COLOURS, frame, in_palette_order, label_margin, plain
 
+_NUMBERED = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a path that is all digits
 _ROWS_SHOWN = 24
 _OPENED_SHARE = 0.6  # a part with more of the time says little, so its own parts are shown in its place
 _MEASURES = (
     ("time_s", "Time", format_seconds),
     ("energy_j", "Energy", format_joules),
-    ("size_bytes", "Memory at the peak", format_bytes),
+    ("size_bytes", "Peak memory", format_bytes),
 )
 
 
 def joined_repeats(modules: pd.Series[str]) -> pd.Series[str]:
     """`layers.0.mlp` and `layers.1.mlp` both become `layers.*.mlp`."""
-    return modules.map({name: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in modules.unique()})
+    return modules.map({name: _NUMBERED.sub("*", name) for name in modules.unique()})
 
 
 def module_parts(result: Result, module: str = "", join_repeats: bool = True) -> pd.DataFrame:
@@ -43,10 +44,11 @@ def module_parts(result: Result, module: str = "", join_repeats: bool = True) ->
     operators = operator_shares(result)
     items = pd.concat([operators.assign(leaf=operators.op_type), tensors], ignore_index=True)
     items = items.fillna({key: 0 for key, _, _ in _MEASURES}).astype({"module": str})
-    if checked_flag("join_repeats", join_repeats) and not re.search(r"(?<![^.])\d+(?![^.])", str(module)):
+    if checked_flag("join_repeats", join_repeats) and not _NUMBERED.search(str(module)):
         items["module"] = joined_repeats(items.module)
     paths = [name.split(".") for name in items.module.unique()]
-    require_choice("module", module, {"", *(".".join(path[: end + 1]) for path in paths for end in range(len(path)))})
+    if module != "":
+        require_choice("module", module, {".".join(path[: end + 1]) for path in paths for end in range(len(path))})
     prefix = f"{module}." if module else ""
     items = items[(items.module + ".").str.startswith(prefix)]
     items = items.assign(opens=_children(items.module, prefix))
@@ -98,7 +100,7 @@ def module_plot(result: Result, module: str = "", join_repeats: bool = True) -> 
     layout["yaxis"] |= {"showgrid": False, "zeroline": False, "fixedrange": True, "ticklabelstandoff": 6}
     traces = []
     for column, (key, title, text) in enumerate(_MEASURES):
-        axis, sums = str(column + 1).strip("1"), items.groupby("row")[key].sum()
+        axis, sums = ("", "2", "3")[column], items.groupby("row")[key].sum()
         place = {"domain": [column / 3, (column + 0.97) / 3], "range": [0, 1.7 * sums.max() if sums.any() else 1]}
         layout[f"xaxis{axis}"] = place | {"visible": False, "fixedrange": True}
         note = {"xref": f"x{axis}", "xanchor": "left", "showarrow": False}
@@ -112,10 +114,10 @@ def module_plot(result: Result, module: str = "", join_repeats: bool = True) -> 
 
 
 def _bars(items: pd.DataFrame, key: str, text: Any, labels: list[str], opens: list[str]) -> list[go.Bar]:
-    """Time and energy are stacked by phase, and memory by role."""
-    kind, bars = "role" if key == "size_bytes" else "phase", []
-    for name in in_palette_order(items[kind].dropna(), PHASE_COLOURS):
-        sums = items[items[kind] == name].groupby("row")[key].sum()
+    """Time and energy are stacked by phase."""
+    kinds, bars = items.phase if key != "size_bytes" else pd.Series("live", items.index), []
+    for name in in_palette_order(kinds.dropna(), PHASE_COLOURS):
+        sums = items[kinds == name].groupby("row")[key].sum()
         rows = [int(row) for row in sums.index]
         hovers = [
             f"<b>{plain(labels[row])}</b><br>{plain(name)}: {text(value)}, {value / (items[key].sum() or 1):.1%}"

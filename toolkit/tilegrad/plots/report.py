@@ -9,7 +9,7 @@ from pathlib import Path
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from tilegrad.analysis.result import Result, measured_advice
+from tilegrad.analysis.result import Result
 from tilegrad.files import write_atomically
 from tilegrad.plots.explanation import explanation_html
 from tilegrad.plots.markup import table_html
@@ -29,9 +29,15 @@ _TERMS = {
     "Off-chip traffic": "The bytes read from and written to the memory beside the chip, such as DRAM or HBM.",
     "Task": "A tile, or part, of one operator or of a few fused ones, which runs on one core.",
     "Transfer": "A copy of data from one memory to another, over a link.",
+    "Core": "A part of the chip that computes. Its MAC array makes the products, and its vector lanes do the rest.",
+    "Link, bus": "What carries data between memories. A memory's port is the way in and out of it.",
     "Launch": "The fixed time that a GPU takes to start a task.",
     "Critical path": "The chain of tasks and transfers, each waiting for the one before, that ends the step.",
     "Recomputation": "Running a forward operator again in the backward pass, so that its result need not be kept.",
+    "Fusing": "Running neighbouring operators as one task, so that what passes between them stays on chip.",
+    "Effort, objective": "How long a better schedule was searched for, and what counted as better.",
+    "Early updates": "Whether each weight is updated as soon as its gradient is ready, or after the backward pass.",
+    "A mapping": "Choices of cores and tiles that the user fixed by hand.",
     "Static power": "What the chip draws whether or not it works. The breakdown shares it out by time.",
 }
 
@@ -53,8 +59,8 @@ h2 {{font-size: 17px; margin-top: 28px}}
 <body>
 {summary}
 <p>These figures are predictions of tilegrad's model, not measurements. {trust}</p>
-<h2>What was analysed</h2>{settings}
 <h2>What bounds the step</h2>{explanation}
+<h2>What was analysed</h2>{settings}
 <h2>The schedule</h2>
 <div id="gantt"></div>
 <label>Memory <select id="memory-choice">{options}</select></label>
@@ -87,8 +93,9 @@ draw("modules")({modules});
 def write_report(result: Result, path: str | os.PathLike[str]) -> Path:
     """Advice takes further analyses, so the page has it only if it has been asked for before."""
     memories, why = used_memories(result), result.explain()
-    advice = [why.advice] if measured_advice(result) else [f"Try {why.remedy}."] if why.remedy else []
-    if "step_trials" in vars(why):
+    measured = why.measured()
+    advice = [measured.advice or (why.remedy and f"Try {why.remedy}.")]
+    if measured.step_trials is not None:
         advice.append(why.step_advice)
     page = _PAGE.format(
         title=escape(result.title),

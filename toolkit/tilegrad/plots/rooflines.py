@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from tilegrad.analysis.breakdown import transfer_owners
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes, format_si
@@ -18,21 +19,15 @@ from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, frame, in_palette_ord
 def roofline_points(result: Result) -> pd.DataFrame:
     """A row for each group with MACs. Its `cycles` are those in which one of its tasks or off-chip transfers runs.
 
-    A load belongs to the first task that reads it, and a store to the task that made the data.
-
     >>> import tilegrad as tg
     >>> result = tg.analyze("mlp", "edge_npu")
     >>> int(roofline_points(result).macs.sum()) == result.summary["macs"]
     True
     """
-    moved = result.transfers[(result.transfers.hop == 0) & (result.transfers.kind != "move")]
-    users = result.accesses.groupby("buffer").task.min()
-    buffers = moved.target_buffer.where(moved.kind == "load", moved.source_buffer)
-    moved = moved.assign(task=moved.task.where(moved.task >= 0, buffers.map(users)), macs=0)
-    keys = ["group_number", "node", "phase"]
-    spans = ["start_cycle", "end_cycle", "macs", "size_bytes"]
-    moved = moved[["task", *spans]].dropna().astype("int64").merge(result.tasks[["task", *keys]], on="task")
-    events = pd.concat([result.tasks.assign(size_bytes=0)[[*keys, *spans]], moved.drop(columns="task")])
+    keys, spans = ["group_number", "node", "phase"], ["start_cycle", "end_cycle", "macs", "size_bytes"]
+    owners = result.tasks[keys].iloc[transfer_owners(result)].set_axis(result.transfers.index)
+    moved = result.transfers.assign(macs=0, **owners)[(result.transfers.hop == 0) & (result.transfers.kind != "move")]
+    events = pd.concat([result.tasks.assign(size_bytes=0)[[*keys, *spans]], moved[[*keys, *spans]]])
     rows = []
     for (_, node, phase), group in events.sort_values("start_cycle").groupby(keys):
         if macs := int(group.macs.sum()):

@@ -3,8 +3,8 @@ globalThis.tilegradRuntime1 ??= (() => {
   const CONFIG = { displaylogo: false, showSendToCloud: false, doubleClick: "autosize" };
   const PLOTLY_TYPE = "application/vnd.plotly.v1+json";
   const mounted = new Set();
-  let offer, loading;
-  const offered = new Promise((resolve) => (offer = resolve));
+  let accept, probing, starting, isOnItsWay;
+  const offered = new Promise((resolve) => (accept = resolve));
 
   /** Text from gzip, given as bytes or as base64. */
   function unpack(packed) {
@@ -22,12 +22,20 @@ globalThis.tilegradRuntime1 ??= (() => {
   /** Nothing here has a time limit, so a slow machine draws late but never fails. */
   async function load(ask) {
     const isUsable = () => parseInt(globalThis.Plotly?.version) >= 3;
-    if (!isUsable()) await fromExtension().catch(() => {});
+    if (!isUsable()) await (probing ??= fromExtension().catch(() => {}));
     if (!isUsable()) {
-      ask?.();
-      (0, eval)(await unpack(await offered));
+      if (ask && !isOnItsWay) {
+        isOnItsWay = true;
+        ask();
+      }
+      await (starting ??= offered.then(unpack).then((script) => (0, eval)(script)));
     }
     return globalThis.Plotly;
+  }
+
+  function offer(packed) {
+    isOnItsWay = true;
+    accept(packed);
   }
 
   function background(element) {
@@ -56,7 +64,7 @@ globalThis.tilegradRuntime1 ??= (() => {
 
     async function draw() {
       if (!text || !element.clientWidth) return;
-      const Plotly = await (loading ??= load(ask));
+      const Plotly = await load(ask);
       const paper = background(element);
       const wanted = { text, marks, paper: paper.colour, width: element.clientWidth };
       if (!wanted.width) return;

@@ -74,7 +74,8 @@ def breakdown_html(result: Result, by: str) -> str:
         )
         for name, row in (*lines, ("Whole step", table.sum()))
     )
-    return table_html((BREAKDOWN_LABELS[by], "Time", "Share", "Energy", *map(_PART_LABELS.__getitem__, parts)), rows, 1)
+    headings = (BREAKDOWN_LABELS[by], "Time", "Share", "Energy", *map(_PART_LABELS.__getitem__, parts))
+    return f'<div style="font-size:.9em">{table_html(headings, rows, 1)}</div>'
 
 
 def energy_html(result: Result) -> str:

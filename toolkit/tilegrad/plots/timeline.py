@@ -50,7 +50,7 @@ def gantt(result: Result, window: Window | None = None, by: str = "phase", find:
     layout = time_frame(title, window, clock_hz, height)
     layout["title"]["subtitle"] = {"text": "; ".join(remarks), "font": {"size": 11}}
     labels = [plain(name, 26) for _, name in lanes]
-    layout["margin"]["l"] = label_margin(labels)
+    layout["margin"] |= {"l": label_margin(labels), "t": 60 if remarks else 40}
     layout |= {"barmode": "overlay", "hovermode": "closest"}
     layout["yaxis"] = {
         "tickvals": list(range(len(lanes))),

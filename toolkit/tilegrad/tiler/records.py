@@ -73,6 +73,7 @@ class Tiling:
     compute_weight: float  # what a cycle of compute is taken to cost, beside a cycle of a link
     lower_bound_cycles: int
     notes: tuple[str, ...]
+    step: Graph | None = None  # as `tile` was given it, before its micro-batches were unrolled
 
     @property
     def tiles(self) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,7 +10,8 @@ import ipywidgets as widgets
 
 from tilegrad.analysis.explanation import LEAST_SPEEDUP, Explanation
 from tilegrad.analysis.result import Result
-from tilegrad.cancelling import Cancelled, stop_if_cancelled
+from tilegrad.cancelling import stop_if_cancelled
+from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes, format_seconds
 from tilegrad.plots.markup import alert_html, text_html
 from tilegrad.widgets.latest import Latest
@@ -30,23 +30,22 @@ class AdviceView(View):
         self.button, self.cancel_button = button("What should I change?"), button("Cancel")
         self.progress = widgets.IntProgress(layout={"width": "160px"})
         self._running, self._rows = wrapping_row(self.progress, self.cancel_button), View([])
-        self._latest = Latest(self._deliver)
+        self._latest = Latest(self._deliver, self._fail)
         super().__init__([wrapping_row(self.finding, self.button, self._running), self.status, self._rows])
-        self.add_class("tilegrad-advice")
         self.button.on_click(lambda _button: self._start())
         self.cancel_button.on_click(lambda _button: self.cancel())
 
     def show(self, result: Result) -> None:
-        self.cancel()
         self.explanation: Explanation = result.explain()
-        self.finding.value, self.status.value = text_html(self.explanation.sentence), ""
-        self._list([])
+        self.finding.value, self.button.disabled = text_html(self.explanation.sentence), False
+        self.cancel()
 
     def cancel(self) -> None:
+        """Stop the trials, or take their advice away."""
         self._latest.cancel()
-        if self._running.layout.display is None:
-            self.status.value = ""
+        self.status.value = ""
         self._set_running(False)
+        self._list([])
 
     def close(self) -> None:
         self._latest.cancel()
@@ -66,19 +65,14 @@ class AdviceView(View):
         self.progress.max, self.progress.value = count, done
         self.status.value = text_html(f"Trial {done + 1} of {count}: {change}…")
 
-    def _deliver(self, finished: Future[list[str]]) -> None:
+    def _fail(self, error: TilegradError) -> None:
         self._set_running(False)
-        try:
-            advice = finished.result()[0]
-        except Cancelled:
-            self.status.value = ""
-            return
-        except Exception as error:
-            # A notebook sends a callback's traceback to its log, where few look.
-            self.status.value = alert_html(f"The trials stopped: {type(error).__name__}: {error}")
-            raise
+        self.status.value = alert_html(str(error))
+
+    def _deliver(self, advice: list[str]) -> None:
+        self._set_running(False)
         why, clock_hz = self.explanation, self.explanation.result.summary["clock_hz"]
-        self.status.value = text_html(advice)
+        self.finding.value, self.status.value = text_html(why.sentence), text_html(advice[0])
         hardware = [
             (trial, f"Doubling {trial['change']}: {_gain(trial, trial['latency_cycles'] / clock_hz)}")
             for trial in why.trials[why.trials.speedup >= LEAST_SPEEDUP].to_dict("records")

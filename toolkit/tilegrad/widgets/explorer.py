@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from html import escape
 
 import ipywidgets as widgets
@@ -16,7 +15,6 @@ from tilegrad.accelerator.scaling import PARTS
 from tilegrad.analysis import bundled_workloads
 from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_integer
-from tilegrad.cancelling import Cancelled
 from tilegrad.errors import TilegradError, listing
 from tilegrad.parser import UnboundDimensionsError
 from tilegrad.plots.markup import VERBATIM, alert_html
@@ -31,7 +29,7 @@ from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.result_view import ResultView
 from tilegrad.widgets.saved import Content, refresh_soon
 from tilegrad.widgets.study import OPTIMIZERS, Outcome, Study
-from tilegrad.widgets.view import LABEL_STYLE, View, button, set_class, set_shown, wrapping_row
+from tilegrad.widgets.view import LABEL_STYLE, Quiet, View, button, set_class, set_shown, wrapping_row
 
 
 class Explorer(View):
@@ -52,7 +50,7 @@ class Explorer(View):
         self.view: ResultView | None = None
         self._outcome: Outcome | None = None
         self._error: str | None = None
-        self._is_quiet, self._latest = False, Latest(self._deliver)
+        self._quiet, self._latest = Quiet(), Latest(self._show, self._fail)
         self.workload = SourcePicker(
             "Workload", bundled_workloads(), _source(workload), "an .onnx file, a recipe or a folder"
         )
@@ -104,13 +102,14 @@ class Explorer(View):
 
     def refresh(self) -> None:
         """Read the files and analyse them. A fault is shown in the widget, above the last good result."""
-        if self._is_quiet:
-            return
-        self._progress.value = '<progress style="vertical-align:middle;width:80px"></progress> Analysing…'
-        set_class(self._display, "tilegrad-stale", True)
-        if self.view is not None:
-            self.view.advice.cancel()
-        self._latest.request(self._study().run)
+        with self._latest.lock:  # a result that is being shown on another thread comes first
+            if self._quiet:
+                return
+            self._progress.value = '<progress style="vertical-align:middle;width:80px"></progress> Analysing…'
+            set_class(self._display, "tilegrad-stale", True)
+            if self.view is not None:
+                self.view.stop()
+            self._latest.request(self._study().run)
 
     def pin(self) -> None:
         """Show later results against the present one."""
@@ -179,22 +178,13 @@ class Explorer(View):
             self.budget.value.strip() or None,
         )
 
-    @contextmanager
-    def _quietly(self) -> Iterator[None]:
-        """Controls that are set in here start no analysis."""
-        self._is_quiet = True
-        try:
-            yield
-        finally:
-            self._is_quiet = False
-
     def _change_workload(self, _change: object) -> None:
-        with self._quietly():  # these were the old workload's
+        with self._quiet:  # these were the old workload's
             self.dims.value, self.loss.value, self.lora.value, self.budget.value = {}, "", 0, ""
         self.refresh()
 
     def _change_accelerator(self, _change: object) -> None:
-        with self._quietly():
+        with self._quiet:
             self.hardware.reset()
             self.hardware.show(None)
         self._label_sliders()
@@ -202,7 +192,7 @@ class Explorer(View):
 
     def _label_sliders(self) -> None:
         """The file may have been edited or repaired since they were last labelled."""
-        with self._quietly(), suppress(TilegradError):  # the analysis reports it
+        with self._quiet, suppress(TilegradError):  # the analysis reports it
             self.hardware.show(tg.load_accelerator(self.accelerator.value))
 
     def _apply(self, trial: Trial) -> None:
@@ -219,29 +209,10 @@ class Explorer(View):
 
     def _refuse_upload(self, change: Mapping[str, str]) -> None:
         if change["new"]:
-            self._fail(change["new"])
-
-    def _deliver(self, finished: Future[Outcome]) -> None:
-        try:
-            self._label_sliders()
-            self._show(finished.result())
-        except Cancelled:
-            self._fail("Interrupted. Press Analyse to start again.")
-        except UnboundDimensionsError as error:
-            with self._quietly():
-                self.dims.value = {**dict.fromkeys(error.names, 1), **self.dims.value}
-            self._fail(f"Set {listing(error.names)} under Model, then press Analyse.")
-        except TilegradError as error:
-            self._fail(str(error))
-        except Exception as error:
-            # A notebook sends a callback's traceback to its log, where few look.
-            self._fail(f"A fault in tilegrad itself: {type(error).__name__}: {error}")
-            raise
-        finally:
-            self._progress.value = ""
-            refresh_soon()
+            self._fail(TilegradError(change["new"]))
 
     def _show(self, outcome: Outcome) -> None:
+        self._settle()
         if self.view is None:
             self.view = ResultView(outcome.result, step=outcome.step)
             self.view.advice.apply = self._apply
@@ -249,7 +220,7 @@ class Explorer(View):
         else:
             self.view.show(outcome.result, outcome.step)
         self._outcome, self._error, self.status.value = outcome, None, ""
-        with self._quietly():
+        with self._quiet:
             self.dims.value = dict(outcome.loaded.dims)
         set_shown(self._objective, all(node.phase == "forward" for node in outcome.loaded.nodes))
         set_class(self._display, "tilegrad-stale", False)
@@ -261,9 +232,19 @@ class Explorer(View):
         code = escape(outcome.study.code(outcome.changes)) if outcome and self.code_button.value else ""
         self._code.value = code and f'<pre class="{VERBATIM}" style="line-height:1.4;white-space:pre-wrap">{code}</pre>'
 
-    def _fail(self, message: str) -> None:
-        self._error = message
-        self.status.value = alert_html(message + ("\nBelow is the last good result." if self._outcome else ""))
+    def _fail(self, error: TilegradError) -> None:
+        self._settle()
+        self._error = str(error)
+        if isinstance(error, UnboundDimensionsError):
+            with self._quiet:
+                self.dims.value = {**dict.fromkeys(error.names, 1), **self.dims.value}
+            self._error = f"Set {listing(error.names)} under Model, then press Analyse."
+        self.status.value = alert_html(self._error + ("\nBelow is the last good result." if self._outcome else ""))
+
+    def _settle(self) -> None:
+        self._progress.value = ""
+        self._label_sliders()
+        refresh_soon()
 
 
 def _choice(label: str, words: Iterable[str], nothing: str, value: str = "") -> widgets.Dropdown:

@@ -41,13 +41,13 @@ class FigureView(ScriptedWidget):
         self.show(figure)
 
     def show(self, figure: go.Figure | None) -> None:
-        self.figure = figure
         self.layout.display = "none" if figure is None else None
         if figure is not None:
             # A figure equal to the last must be sent too: the browser may have zoomed away from it.
             self._count += 1
             self._packed.value = packed_figure(figure.update_layout(datarevision=self._count))
             self.layout.min_height = f"{figure.layout.height}px"
+        self.figure = figure
         refresh_soon()
 
     def mark(self, shapes: Sequence[Mapping[str, Any]]) -> None:

@@ -10,7 +10,7 @@ import traitlets
 
 from tilegrad.accelerator import Accelerator
 from tilegrad.accelerator.scaling import PARTS, Part, improving_factor, present_fields, scaled
-from tilegrad.widgets.view import button, set_class
+from tilegrad.widgets.view import Quiet, button, set_class
 
 _FACTORS = (0.125, 0.25, 0.5, 1, 2, 4, 8)
 _STYLE = {"description_width": "114px"}
@@ -34,8 +34,10 @@ class HardwareControls(widgets.VBox):  # type: ignore[misc]
         self.reset_button = button("Reset the sliders")
         super().__init__()
         self._figures: dict[str, str | int] = {}  # of each part that the accelerator has, before scaling
-        self._is_quiet = False
+        self._quiet = Quiet()
         self.reset_button.on_click(lambda _button: self.reset())
+        self.reset_button.disabled = True
+        self.observe(lambda change: setattr(self.reset_button, "disabled", not change["new"]), "value")
         self.show(None)
 
     def show(self, chip: Accelerator | None) -> None:
@@ -72,13 +74,12 @@ class HardwareControls(widgets.VBox):  # type: ignore[misc]
         if slider is None or slider.options != options:
             slider = widgets.SelectionSlider(description=label, options=options, value=factor, style=_STYLE)
             slider.observe(self._take, "value")
-        self._is_quiet = True
-        slider.value = factor
-        self._is_quiet = False
+        with self._quiet:
+            slider.value = factor
         return slider
 
     def _take(self, _change: object) -> None:
-        if not self._is_quiet:
+        if not self._quiet:
             self._mark_changed()
             factors = self._factors()
             self.value = tuple((part, factors[part.label]) for part in PARTS if factors.get(part.label, 1) != 1)
@@ -86,7 +87,6 @@ class HardwareControls(widgets.VBox):  # type: ignore[misc]
     def _mark_changed(self) -> None:
         for slider in self.sliders.values():
             set_class(slider, "tilegrad-changed", slider.value != 1)
-        self.reset_button.disabled = all(slider.value == 1 for slider in self.sliders.values())
 
 
 def _options(figure: str | int, factor: float) -> tuple[tuple[str, float], ...]:

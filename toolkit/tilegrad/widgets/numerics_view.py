@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from html import escape
 from typing import NamedTuple, TypeAlias
@@ -16,7 +15,6 @@ from tilegrad.analysis.numerics import at_precision, trainer_errors
 from tilegrad.arguments import checked_integer
 from tilegrad.backend import LossScale, Trainer
 from tilegrad.backend.feeding import Batch, require_runnable
-from tilegrad.cancelling import Cancelled
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.loss_scale import loss_scale_plot
@@ -24,7 +22,7 @@ from tilegrad.plots.markup import VERBATIM, alert_html, table_html
 from tilegrad.widgets.figures import FigureView
 from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.saved import Content, refresh_soon
-from tilegrad.widgets.view import LABEL_STYLE, View, button, wrapping_row
+from tilegrad.widgets.view import LABEL_STYLE, Quiet, View, button, wrapping_row
 
 REDRAW_S = 0.25
 MAX_LOG2_SCALE = 40
@@ -82,7 +80,7 @@ class NumericsView(View):
         self._trainer: Trainer | None = None
         self._reference: tuple[Graph, Trainer] | None = None  # with the step that it was made from
         self._error: str | None = None
-        self._latest, self._is_quiet = Latest(self._deliver), False
+        self._latest, self._quiet = Latest(self._finish, self._fail), Quiet()
         narrow = {"style": LABEL_STYLE, "layout": {"width": "210px"}}
         self.precision = widgets.Dropdown(description="Format", options=TRAINED_PRECISIONS, value=precision, **narrow)
         scalings = [(label, value) for value, label in _SCALINGS.items()]
@@ -127,12 +125,14 @@ class NumericsView(View):
 
     def show(self, step: Graph, batches: Batches, precision: str, scaling: str) -> None:
         """Train another step, in the same figures."""
-        self._step, self._batch, self._is_quiet = step, _batch_source(batches), True
-        self.precision.value, self.scaling.value = precision, scaling
-        self._is_quiet = False
+        self._step, self._batch = step, _batch_source(batches)
+        with self._quiet:
+            self.precision.value, self.scaling.value = precision, scaling
         self._request()
 
     def stop(self) -> None:
+        if self._latest.is_pending:
+            self.status.value = "Stopped."
         self._latest.cancel()
 
     def content(self) -> Content:
@@ -144,25 +144,15 @@ class NumericsView(View):
         super().close()
 
     def _request(self) -> None:
-        if not self._is_quiet:
+        if not self._quiet:
             self._enable_sliders()
             self._error, self.status.value = None, "Training…"
             run = _Run(self._step, self._batch, self.steps.value, self.precision.value, self._loss_scale())
             self._latest.request(partial(self._train, run))
 
-    def _deliver(self, finished: Future[str]) -> None:
-        try:
-            self.status.value = finished.result()
-        except TilegradError as error:
-            self._fail(str(error))
-        except Cancelled:
-            self._fail("Interrupted. Press Train to start again.")
-        except Exception as error:
-            # A notebook sends a callback's traceback to its log, where few look.
-            self._fail(f"Training stopped: {type(error).__name__}: {error}")
-            raise
-        finally:
-            refresh_soon()
+    def _finish(self, status: str) -> None:
+        self.status.value = status
+        refresh_soon()
 
     def _train(self, run: _Run) -> str:
         trainer = self._trainer = Trainer(at_precision(run.step, run.precision), loss_scale=run.loss_scale)
@@ -209,8 +199,9 @@ class NumericsView(View):
         self.log2_scale.disabled = self.scaling.value == "none"
         self.growth_interval.disabled = self.scaling.value in ("none", "static")
 
-    def _fail(self, message: str) -> None:
-        self._error, self.status.value = message, alert_html(message)
+    def _fail(self, error: TilegradError) -> None:
+        self._error = str(error)
+        self._finish(alert_html(self._error))
 
 
 def _batch_source(batches: Batches) -> Callable[[int], Batch]:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
 from functools import partial
 
 import ipywidgets as widgets
 
 import tilegrad as tg
 from tilegrad.analysis.result import Result
-from tilegrad.cancelling import Cancelled
-from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import alert_html, text_html
@@ -18,7 +15,7 @@ from tilegrad.replay.samples import sample_batch
 from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.numerics_view import TRAINED_PRECISIONS, NumericsView
 from tilegrad.widgets.saved import Content
-from tilegrad.widgets.view import View, button, set_shown, wrapping_row
+from tilegrad.widgets.view import View, button, wrapping_row
 
 MAX_TRAINED_BYTES = 1 << 30  # of a step's peak: past this the training would take many minutes
 _STEPS = 20
@@ -38,52 +35,53 @@ class ProofView(View):
         self.training: NumericsView | None = None
         self.verify_button, self.train_button = button("Verify the schedule"), button(f"Train {_STEPS} steps")
         self.status, self._below = widgets.HTML(), widgets.VBox()
-        self._verifying = Latest(self._deliver)
+        self._verifying = Latest(self._report, lambda error: self._report(alert_html(str(error))))
         super().__init__([wrapping_row(self.verify_button, self.train_button), self.status, self._below])
         self.verify_button.on_click(lambda _button: self._verify())
         self.train_button.on_click(lambda _button: self._train())
 
     def show(self, result: Result, step: Graph | None = None) -> None:
         """`step` is the graph to train, before any change of precision."""
-        self._verifying.cancel()
+        self.stop()
         self.result, self._step = result, step or result.step
         self.status.value = text_html("Both run on seeded data, with the NumPy kernels.")
         if self.training is not None:
             self._train()
 
+    def stop(self) -> None:
+        if self._verifying.is_pending:
+            self.status.value = text_html("Stopped.")
+        self._verifying.cancel()
+        if self.training is not None:
+            self.training.stop()
+
     def content(self) -> Content:
-        return self.training.content() if self.training and self._below.layout.display is None else Content("", ())
+        return self.training.content() if self._below.children and self.training else Content("", ())
 
     def close(self) -> None:
         self._verifying.cancel()
+        if self.training is not None:  # it may be out of view
+            self.training.close()
         super().close()
 
     def _verify(self) -> None:
         self.status.value = text_html("Verifying…")
         self._verifying.request(partial(_verdict_html, self.result))
 
-    def _deliver(self, finished: Future[str]) -> None:
-        try:
-            self.status.value = finished.result()
-        except Cancelled:
-            self.status.value = ""
-        except TilegradError as error:
-            self.status.value = alert_html(str(error))
+    def _report(self, status: str) -> None:
+        self.status.value = status
 
     def _train(self) -> None:
         assert self._step is not None and self.result.step is not None and self.result.schedule is not None
         precision, refusal = self.result.step.precision, self._refusal(self._step, self.result.step.precision)
-        set_shown(self._below, not refusal)
         if refusal:
-            self.status.value = alert_html(refusal)
-            if self.training is not None:
-                self.training.stop()
+            self.status.value, self._below.children = alert_html(refusal), []
             return
         self.status.value = text_html(f"Training on one seeded batch, in {precision.upper()} as the result is.")
         batch = sample_batch(self._step, self.result.schedule.tiling)
         if self.training is None:
             self.training = NumericsView(self._step, batch, steps=_STEPS, start=False)
-            self._below.children = [self.training]
+        self._below.children = [self.training]
         self.training.show(self._step, batch, precision, "dynamic" if precision == "fp16" else "none")
 
     def _refusal(self, step: Graph, precision: str) -> str | None:

@@ -64,6 +64,7 @@ class ResultView(View):
             self._makers |= {"Topology": lambda: PlotView(_topology), "Numerics": ProofView}
         titles = list(self._makers)
         self._drawn: dict[str, Result] = {}  # what each tab shows
+        self._fallback: tuple[Result | None, list[go.Figure]] = (None, [])
         self.tabs = widgets.Tab([widgets.VBox() for _ in titles], titles=titles)
         self.tabs.selected_index = titles.index(self._title("tab", tab))
         self.summary, self.advice = widgets.HTML(), AdviceView()
@@ -77,10 +78,18 @@ class ResultView(View):
 
     def show(self, result: Result, step: Graph | None = None) -> None:
         """Show another result in the same figures."""
+        self.stop()
         self.result, self._step = result, step
         self.summary.value = summary_html(result)
         self.advice.show(result)
         self.page(self.tab)
+
+    def stop(self) -> None:
+        """End the work in the background, which is about a result that is to be replaced."""
+        self.advice.cancel()
+        self.advice.button.disabled = True
+        for page in (page for box in self.tabs.children for page in box.children if isinstance(page, ProofView)):
+            page.stop()
 
     def page(self, title: str) -> widgets.Widget:
         """What a tab holds."""
@@ -89,8 +98,11 @@ class ResultView(View):
         if not box.children:
             box.children = [self._makers[title]()]
         page = box.children[0]
-        if getattr(page, "result", self._drawn.get(title)) is not self.result:
-            page.show(self.result, self._step) if isinstance(page, ProofView) else page.show(self.result)
+        if self._drawn.get(title) is not self.result:
+            if isinstance(page, ProofView):
+                page.show(self.result, self._step)
+            elif getattr(page, "result", None) is not self.result:  # some draw as they are made
+                page.show(self.result)
             self._drawn[title] = self.result
         refresh_soon()
         return page
@@ -103,8 +115,6 @@ class ResultView(View):
             self._fallback = self.result, [self.result.gantt()]
         headline = saved_summary_html(self.result) + text_html(self.advice.explanation.sentence)
         return Content(headline, figures or self._fallback[1])
-
-    _fallback: tuple[Result | None, list[go.Figure]] = (None, [])
 
     def _title(self, argument: str, title: str) -> str:
         require_choice(argument, title, [*self._makers, *_FORMER_TITLES])

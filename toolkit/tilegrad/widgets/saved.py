@@ -34,10 +34,11 @@ class SavedCopy:
         """`content` gives None once the view is closed."""
         self._live_class, self._content = live_class, content
         self._name = f"tilegrad-saved-{uuid.uuid4().hex}"
-        self._published: dict[int, object] = {}
+        self._published: dict[int, tuple[object, go.Figure | None]] = {}
         self.refresh()
         keep_plotly()
-        _COPIES.append(self)
+        with _LOCK:
+            _COPIES.append(self)
         shell: Any = get_ipython()
         shell.events.register("post_run_cell", refresh_all)
 
@@ -46,12 +47,12 @@ class SavedCopy:
         if (content := self._content()) is None:
             return False
         figures = [figure for figure in content.figures if figure is not None]
-        for slot, part in zip_longest(range(1 + FIGURES_KEPT), [content.headline, *figures]):
-            is_known = slot in self._published
-            if not is_known or (self._published[slot] is not part if slot else self._published[slot] != part):
-                bundle = figure_bundle(part, self._name) if slot else self._headline_bundle(content.headline)
-                publish(bundle, display_id=f"{self._name}-{slot}", update=is_known)
-                self._published[slot] = part
+        for slot, figure in zip_longest(range(FIGURES_KEPT + 1), [None, *figures]):
+            identity = id(figure) if slot else content.headline
+            if slot not in self._published or self._published[slot][0] != identity:
+                bundle = figure_bundle(figure, self._name) if slot else self._headline_bundle(content.headline)
+                publish(bundle, display_id=f"{self._name}-{slot}", update=slot in self._published)
+                self._published[slot] = identity, figure  # holding the figure keeps its id from reuse
         return True
 
     def _headline_bundle(self, headline: str) -> dict[str, str]:
@@ -77,9 +78,10 @@ def refresh_all(_cell: object = None) -> None:
 def refresh_soon() -> None:
     """Once things are quiet, so that a run of changes costs one copy."""
     global _timer
-    if _COPIES:
+    with _LOCK:
         if _timer is not None:
             _timer.cancel()
-        _timer = threading.Timer(_DELAY_S, refresh_all)
-        _timer.daemon = True
-        _timer.start()
+        if _COPIES:
+            _timer = threading.Timer(_DELAY_S, refresh_all)
+            _timer.daemon = True
+            _timer.start()

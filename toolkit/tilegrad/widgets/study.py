@@ -21,12 +21,13 @@ class Outcome(NamedTuple):
     study: Study
     loaded: Graph
     step: Graph  # before any change of precision
-    changes: tuple[Fields, ...]  # to the accelerator, in turn
+    file_chip: Accelerator
+    changes: tuple[Fields, ...]  # to that, in turn
     chip: Accelerator
     result: Result
 
     def settings(self) -> dict[str, str]:
-        """All that a control or an edited accelerator file can change, in words."""
+        """What the controls read, in words."""
         study = self.study
         values = {
             "Workload": study.workload,
@@ -59,7 +60,8 @@ class Study:
     memory_budget: str | None = None
 
     def run(self) -> Outcome:
-        chip, changes = tg.load_accelerator(self.accelerator), []
+        chip = file_chip = tg.load_accelerator(self.accelerator)
+        changes = []
         for part, factor in self.scalings:
             if fields := scaled_fields(chip, part, factor):
                 chip = tg.with_changes(chip, fields)
@@ -73,7 +75,8 @@ class Study:
         costed = tg.with_precision(step, self.precision) if self.precision else step
         budget = size_bytes("Budget", self.memory_budget) if self.memory_budget else None
         # As `tg.analyze`, but with no warnings: the summary shows the findings.
-        return Outcome(self, loaded, step, tuple(changes), chip, Request(costed, chip, self.fusion, budget).run())
+        result = Request(costed, chip, self.fusion, budget).run()
+        return Outcome(self, loaded, step, file_chip, tuple(changes), chip, result)
 
     def code(self, changes: tuple[Fields, ...] = ()) -> str:
         dims = f", dims={dict(self.dims)!r}" if self.dims else ""

@@ -72,3 +72,19 @@ def set_shown(widget: widgets.Widget, is_shown: object) -> None:
 
 def set_class(widget: widgets.DOMWidget, name: str, is_set: object) -> None:
     (widget.add_class if is_set else widget.remove_class)(name)
+
+
+class Quiet:
+    """A handler asks `if quiet:`, and so passes over the changes that are made within `with quiet:`."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_error: object) -> None:
+        self._depth -= 1
+
+    def __bool__(self) -> bool:
+        return self._depth > 0
