@@ -10,7 +10,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import tilegrad as tg
 from tilegrad.graph import is_float
-from tilegrad.ops.lowering import find_lowering
+from tilegrad.ops.core.lowering import find_lowering
 
 _TYPE_REFUSAL = re.compile(r"(?:data type|is of the) (\w+)|(sequence)s are not supported", re.IGNORECASE)
 _UNSUPPORTED_TYPES = re.compile(r"string|complex\d+|u?int[24]|float[468]e\w+|sequence|optional", re.IGNORECASE)

@@ -6,8 +6,8 @@ import numpy as np
 
 from tilegrad.graph import Role, Tensor, is_float
 from tilegrad.ops import LOWERINGS, OPERATORS, Backward, Builder, Call, Family, Tile
-from tilegrad.ops.nest import LoopKind, region_of
-from tilegrad.ops.regions import bounds, indices
+from tilegrad.ops.core.nest import LoopKind, region_of
+from tilegrad.ops.core.regions import bounds, indices
 
 MAX_TILES = 48
 

@@ -25,7 +25,7 @@ from tilegrad.cost import (
 from tilegrad.cost.spatial import fold
 from tilegrad.errors import TilegradError
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Index, Loop, LoopKind, Nest, at
+from tilegrad.ops.core.nest import Index, Loop, LoopKind, Nest, at
 
 PARALLEL, REDUCTION = LoopKind.PARALLEL, LoopKind.REDUCTION
 WIDTHS = {"int8": 1, "fp16": 2, "fp32": 4, "fp64": 8}

@@ -7,7 +7,7 @@ import pytest
 import tilegrad as tg
 from operator_checks import check_gradient, check_tiles
 from tilegrad.ops import OPERATORS
-from tilegrad.ops.lowering import USER_LOWERINGS
+from tilegrad.ops.core.lowering import USER_LOWERINGS
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 4
 

@@ -7,10 +7,10 @@ from support import ROOT
 
 # In the order of the page's rows; each stands for tilegrad.MODULE.MAX_NAME.
 LIMITS = """
-parser.files:FILE_BYTES parser.checkpoint:CHECKPOINT_TENSORS ops.limits:NODES parser.functions:FUNCTION_DEPTH
-ops.limits:RANK ops.limits:ELEMENTS ops.builder:EVALUATED_ELEMENTS ops.limits:CONSTANT_BYTES
-ops.limits:FOLDING_OPERATIONS ops.limits:LIST_LENGTH ops.limits:TABLE_ELEMENTS ops.limits:STRIDE
-ops.limits:PADDING_RATIO ops.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
+parser.files:FILE_BYTES parser.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES parser.functions:FUNCTION_DEPTH
+ops.core.limits:RANK ops.core.limits:ELEMENTS ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES
+ops.core.limits:FOLDING_OPERATIONS ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE
+ops.core.limits:PADDING_RATIO ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
 
 files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
 files.quantities:COUNT files.quantities:SIZE_BYTES files.table:TABLE_ROWS files.table:TABLE_COLUMNS

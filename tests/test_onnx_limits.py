@@ -8,7 +8,7 @@ from onnx import TensorProto
 import tilegrad as tg
 from capped import capped
 from onnx_models import function, parsed
-from tilegrad.ops import limits
+from tilegrad.ops.core import limits
 
 HUGE = 10**12
 

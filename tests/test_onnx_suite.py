@@ -32,7 +32,7 @@ def test_the_page_gives_the_counts():
 
 def test_the_worked_example_is_the_code_that_is_tested():
     code = "".join(
-        (ROOT / name).read_text() for name in ("toolkit/tilegrad/ops/scans.py", "tests/test_ops_structured.py")
+        (ROOT / name).read_text() for name in ("toolkit/tilegrad/ops/layout/scans.py", "tests/test_ops_structured.py")
     )
     excerpts = re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     assert [excerpt in code for excerpt in excerpts] == [True] * 3

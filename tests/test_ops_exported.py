@@ -7,7 +7,7 @@ import tilegrad as tg
 from onnx_models import Model
 from operator_checks import check_gradient, check_tiles, lowered, run
 from tilegrad.ops import Family
-from tilegrad.ops.operator import family_of
+from tilegrad.ops.core.operator import family_of
 
 RNG = np.random.default_rng(0)
 A, B = RNG.integers(0, 256, (3, 4), np.uint8), RNG.integers(-128, 128, (4, 5), np.int8)

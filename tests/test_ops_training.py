@@ -8,9 +8,9 @@ import pytest
 from operator_checks import built, check_gradient, check_tiles, lowered, run
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Role
-from tilegrad.ops.dropout import dropout
-from tilegrad.ops.losses import cross_entropy, pointwise_loss
-from tilegrad.ops.optimizers import adam_update, clip_factor, sgd_update
+from tilegrad.ops.elementwise.dropout import dropout
+from tilegrad.ops.training.losses import cross_entropy, pointwise_loss
+from tilegrad.ops.training.optimizers import adam_update, clip_factor, sgd_update
 
 RNG = np.random.default_rng(1)
 X, OTHER, DY = RNG.standard_normal((3, 3, 4, 5))

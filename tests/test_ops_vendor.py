@@ -6,7 +6,7 @@ import pytest
 from operator_checks import built, check_gradient, check_tiles, lowered, run
 from tilegrad.errors import TilegradError
 from tilegrad.ops import OPERATORS, Backward, Family
-from tilegrad.ops.products import matmul
+from tilegrad.ops.products.matmul import matmul
 
 RNG = np.random.default_rng(0)
 
@@ -112,7 +112,7 @@ def test_convolution_in_bands_equals_one_band(monkeypatch):
 
     whole = run(build, X, FILTERS)
     for name in ("_PATCH_ELEMENTS", "_LEAST_COLUMNS"):
-        monkeypatch.setattr(f"tilegrad.ops.convolution_kernels.{name}", 12)
+        monkeypatch.setattr(f"tilegrad.ops.products.convolution_kernels.{name}", 12)
     for banded, expected in zip(run(build, X, FILTERS), whole, strict=True):
         np.testing.assert_allclose(banded, expected)
 

@@ -10,7 +10,7 @@ from chips import chip
 from onnx_models import Model
 from support import ROOT, shared
 from tilegrad.graph import producers
-from tilegrad.ops.scratch import declared_scratch
+from tilegrad.ops.core.scratch import declared_scratch
 
 FORWARD, BACKWARD, SAVED = "forward only", "backward only", "forward to backward"
 

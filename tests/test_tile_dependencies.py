@@ -9,7 +9,7 @@ from onnx import TensorProto
 import tilegrad as tg
 from chips import chip
 from onnx_models import Model
-from tilegrad.ops.regions import indices
+from tilegrad.ops.core.regions import indices
 from tilegrad.tiler.allocation import Allocator
 from tilegrad.tiler.splits import Split
 

@@ -13,8 +13,8 @@ import tilegrad as tg
 from support import shared
 from tilegrad.graph import Phase, Role
 from tilegrad.ops import OPERATORS, Operator
-from tilegrad.ops.map_reduce import Elementwise
-from tilegrad.ops.products import matmul
+from tilegrad.ops.core.map_reduce import Elementwise
+from tilegrad.ops.products.matmul import matmul
 from training_models import batch_for, model, two_layers
 
 CASES = """bert_tiny cnn cnn_nobn conv1d dynamic_batch dynamo_cnn dynamo_cnn_unoptimized dynamo_llama

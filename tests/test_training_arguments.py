@@ -9,7 +9,7 @@ import pytest
 
 import tilegrad as tg
 from tilegrad.ops import OPERATORS
-from tilegrad.ops.lowering import USER_LOWERINGS
+from tilegrad.ops.core.lowering import USER_LOWERINGS
 from training_models import two_layers
 
 MODEL = two_layers(np.float32)

@@ -9,10 +9,10 @@ import tilegrad as tg
 from operator_checks import lowered
 from support import shared
 from tilegrad.graph import Role
-from tilegrad.ops.convolution import conv
-from tilegrad.ops.dropout import dropout
-from tilegrad.ops.normalization import batch_norm
-from tilegrad.ops.products import linear, matmul
+from tilegrad.ops.elementwise.dropout import dropout
+from tilegrad.ops.products.convolution import conv
+from tilegrad.ops.products.matmul import linear, matmul
+from tilegrad.ops.reductions.normalization import batch_norm
 from tilegrad.training import micro_batch_name, unroll_micro_batches
 from training_models import batch_for, model, two_layers
 

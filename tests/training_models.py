@@ -4,7 +4,7 @@ import numpy as np
 
 from tilegrad.graph import Role, Tensor, is_float
 from tilegrad.ops import Builder
-from tilegrad.ops.products import matmul
+from tilegrad.ops.products.matmul import matmul
 
 
 def model(build, shape, weights, dtype=np.float64, data="x"):

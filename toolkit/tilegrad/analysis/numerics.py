@@ -16,7 +16,7 @@ from tilegrad.backend.feeding import Batch, bind, require_runnable
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Graph, Node, Phase, Role, is_float
 from tilegrad.ops import OPERATORS
-from tilegrad.ops.operator import Family
+from tilegrad.ops.core.operator import Family
 from tilegrad.training.precision import with_precision
 
 FORMATS = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}

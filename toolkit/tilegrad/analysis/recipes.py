@@ -34,7 +34,7 @@ from tilegrad.files import (
 )
 from tilegrad.graph import Graph
 from tilegrad.models import MODELS, build_model
-from tilegrad.ops.limits import require_sane_shape
+from tilegrad.ops.core.limits import require_sane_shape
 from tilegrad.parser import load_onnx
 from tilegrad.parser.dimensions import UnboundDimensionsError
 from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training

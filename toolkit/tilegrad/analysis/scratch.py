@@ -9,7 +9,7 @@ import pandas as pd
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Phase, Role
-from tilegrad.ops.scratch import Lifetime, declared_scratch
+from tilegrad.ops.core.scratch import Lifetime, declared_scratch
 from tilegrad.tiler.layout import Layout
 from tilegrad.training import unroll_micro_batches
 

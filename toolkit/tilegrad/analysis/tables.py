@@ -19,7 +19,7 @@ from tilegrad.analysis.throughput import rates
 from tilegrad.cost import Cost, peak_macs_per_cycle
 from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops import Family
-from tilegrad.ops.regions import describe
+from tilegrad.ops.core.regions import describe
 from tilegrad.scheduler import Buffer, Schedule, Task
 from tilegrad.tiler import Tiling
 from tilegrad.tiler.records import box_text, fused_names, tile_macs

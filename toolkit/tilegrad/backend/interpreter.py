@@ -11,7 +11,7 @@ from tilegrad.backend.plan import plan_for
 from tilegrad.backend.rounding import rounded
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.graph import Array, Graph, producers
-from tilegrad.ops.accumulators import ACCUMULATORS
+from tilegrad.ops.elementwise.accumulators import ACCUMULATORS
 
 
 def run(graph: Graph, inputs: Batch, outputs: Iterable[str] = ()) -> dict[str, Array]:

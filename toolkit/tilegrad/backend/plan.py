@@ -12,7 +12,7 @@ from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph, Node, ancestors
 from tilegrad.ops import OPERATORS, Operator, Tile
-from tilegrad.ops.operator import Family, working_dtype
+from tilegrad.ops.core.operator import Family, working_dtype
 
 _PLANS_PER_GRAPH = 8
 # Called with each tensor's name, and its values before and after rounding.

@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from tilegrad.graph import Array, DType
-from tilegrad.ops.numerics import BLOCK_ELEMENTS
-from tilegrad.ops.operator import working_dtype
+from tilegrad.ops.core.numerics import BLOCK_ELEMENTS
+from tilegrad.ops.core.operator import working_dtype
 
 _SIGN, _EXPONENT = np.uint32(0x8000_0000), np.uint32(0x7F80_0000)
 # The limits are arrays because NumPy vectorises `maximum` and `minimum` best on two of them.

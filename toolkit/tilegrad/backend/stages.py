@@ -11,8 +11,8 @@ from tilegrad.backend.plan import Plan, compile_plan
 from tilegrad.backend.rounding import is_half
 from tilegrad.graph import Graph, Phase, Role, ancestors, descendants
 from tilegrad.ops import OPERATORS
-from tilegrad.ops.operator import Family
-from tilegrad.ops.randomness import counter_of
+from tilegrad.ops.core.operator import Family
+from tilegrad.ops.elementwise.randomness import counter_of
 
 
 @dataclass(frozen=True)

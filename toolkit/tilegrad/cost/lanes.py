@@ -9,7 +9,7 @@ from tilegrad.cost.ledger import Ledger
 from tilegrad.cost.loops import ceil_div, footprint, loops_of, working_steps
 from tilegrad.cost.machine import Machine
 from tilegrad.cost.records import Cost, Work
-from tilegrad.ops.nest import IndexMap
+from tilegrad.ops.core.nest import IndexMap
 
 
 def _operations(work: Work) -> int:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tilegrad.accelerator.records import Slot
 from tilegrad.graph import Shape
-from tilegrad.ops.nest import IndexMap, Loop, Nest
+from tilegrad.ops.core.nest import IndexMap, Loop, Nest
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.intp]

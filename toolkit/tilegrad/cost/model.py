@@ -18,7 +18,7 @@ from tilegrad.cost.thread_blocks import best_choice
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Shape
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Nest
+from tilegrad.ops.core.nest import Nest
 
 _Record = TypeVar("_Record")
 _MOST_REMEMBERED = 1 << 14

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilegrad.graph import Shape
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Nest
+from tilegrad.ops.core.nest import Nest
 
 
 class Work(NamedTuple):

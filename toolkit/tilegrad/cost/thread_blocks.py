@@ -14,7 +14,7 @@ from tilegrad.cost.data_types import for_type, relative_rate
 from tilegrad.cost.loops import WINDOW_LABELS, Floats, LoopRole, Product, is_convolution, working_steps
 from tilegrad.cost.machine import Machine, home_levels
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Nest
+from tilegrad.ops.core.nest import Nest
 
 _SIDES = (16, 32, 64, 128, 256)
 _LARGEST_TILE = (128, 256)  # its FP32 sums take half of a 256 KiB register file

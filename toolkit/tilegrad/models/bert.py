@@ -11,8 +11,8 @@ from tilegrad.files import Count, Positive, choice
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Activation, Network, Ratio
 from tilegrad.models.transformer import LanguageModel, encoder_attention, first_token, token_rows
-from tilegrad.ops.layout import slice_axes
-from tilegrad.ops.rules import call_rule
+from tilegrad.ops.core.rules import call_rule
+from tilegrad.ops.layout.rearranging import slice_axes
 
 
 class Bert(LanguageModel):

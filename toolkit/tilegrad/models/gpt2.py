@@ -8,7 +8,7 @@ from tilegrad.files import Count, Positive
 from tilegrad.graph import Tensor
 from tilegrad.models.network import DEVIATION, Activation, Network
 from tilegrad.models.transformer import LanguageModel, attend, split_heads, token_rows
-from tilegrad.ops.layout import split
+from tilegrad.ops.layout.rearranging import split
 
 
 class Gpt2(LanguageModel):

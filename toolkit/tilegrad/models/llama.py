@@ -12,7 +12,7 @@ from tilegrad.graph import Tensor
 from tilegrad.models.network import Layers, Network
 from tilegrad.models.transformer import LanguageModel, attend, split_heads, token_rows
 from tilegrad.models.values import rotary_table
-from tilegrad.ops.attention import rotate
+from tilegrad.ops.products.attention import rotate
 
 
 class Llama(LanguageModel):

@@ -16,14 +16,14 @@ from tilegrad.files import Count, NonNegative, Schema, choice
 from tilegrad.graph import Graph, Origin, Role, Shape, Tensor, Value, prune
 from tilegrad.models.values import Random
 from tilegrad.ops import Builder
-from tilegrad.ops.convolution import conv
-from tilegrad.ops.dropout import dropout
-from tilegrad.ops.gather import gather
-from tilegrad.ops.gelu import gelu
-from tilegrad.ops.limits import require_sane_shape
-from tilegrad.ops.normalization import batch_norm, layer_norm, rms_norm
-from tilegrad.ops.products import linear, matmul
-from tilegrad.ops.scratch import with_scratch_roles
+from tilegrad.ops.core.limits import require_sane_shape
+from tilegrad.ops.core.scratch import with_scratch_roles
+from tilegrad.ops.elementwise.dropout import dropout
+from tilegrad.ops.elementwise.gelu import gelu
+from tilegrad.ops.layout.gather import gather
+from tilegrad.ops.products.convolution import conv
+from tilegrad.ops.products.matmul import linear, matmul
+from tilegrad.ops.reductions.normalization import batch_norm, layer_norm, rms_norm
 
 OUTPUT = "logits"
 MAX_LAYERS = 1024

@@ -7,7 +7,7 @@ from pydantic import field_validator
 from tilegrad.files import Count
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Config, Network
-from tilegrad.ops.pools import global_average_pool, max_pool
+from tilegrad.ops.reductions.pooling import global_average_pool, max_pool
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 

@@ -14,9 +14,9 @@ from tilegrad.files import Count
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Config, Layers, Network, Ratio
 from tilegrad.models.values import causal_mask
-from tilegrad.ops.layout import slice_axes
-from tilegrad.ops.products import contract
-from tilegrad.ops.softmax import softmax
+from tilegrad.ops.layout.rearranging import slice_axes
+from tilegrad.ops.products.matmul import contract
+from tilegrad.ops.reductions.softmax import softmax
 
 DEFAULT_SEQ = 128
 

@@ -10,7 +10,7 @@ from tilegrad.files import Count, Positive
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Activation, Network
 from tilegrad.models.transformer import Transformer, encoder_attention, first_token
-from tilegrad.ops.convolution import conv
+from tilegrad.ops.products.convolution import conv
 
 
 class Vit(Transformer):

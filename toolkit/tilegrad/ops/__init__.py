@@ -1,13 +1,13 @@
-"""Operator definitions, a file a family. Importing this package registers them all."""
+"""Operator definitions, in folders by kind. Importing this package registers them all."""
 
 import importlib
 import pkgutil
 
-from tilegrad.ops.builder import Builder
-from tilegrad.ops.lowering import LOWERINGS, Call
-from tilegrad.ops.operator import OPERATORS, Backward, Family, Operator, Tile, View
+from tilegrad.ops.core.builder import Builder
+from tilegrad.ops.core.lowering import LOWERINGS, Call
+from tilegrad.ops.core.operator import OPERATORS, Backward, Family, Operator, Tile, View
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = ["LOWERINGS", "OPERATORS", "Backward", "Builder", "Call", "Family", "Operator", "Tile", "View"]

@@ -11,10 +11,10 @@ import numpy as np
 
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Array, Graph, Origin, Phase, Role, Shape, Tensor, is_float, prune
-from tilegrad.ops.builder import NotConstantError
-from tilegrad.ops.limits import require_node_count
-from tilegrad.ops.recurrent import recurrent_kind
-from tilegrad.ops.scratch import with_scratch_roles
+from tilegrad.ops.core.builder import NotConstantError
+from tilegrad.ops.core.limits import require_node_count
+from tilegrad.ops.core.scratch import with_scratch_roles
+from tilegrad.ops.products.recurrent import recurrent_kind
 from tilegrad.parser.checkpoint import Checkpoint
 from tilegrad.parser.dimensions import Dimensions
 from tilegrad.parser.importer import Importer

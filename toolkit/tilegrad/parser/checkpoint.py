@@ -12,7 +12,7 @@ from typing import Any
 from flatbuffers.table import Table
 
 from tilegrad.errors import TilegradError
-from tilegrad.ops.limits import MAX_RANK, require_sane_shape
+from tilegrad.ops.core.limits import MAX_RANK, require_sane_shape
 from tilegrad.parser.external import DataFile, ExternalData
 from tilegrad.parser.files import read_bytes, require_file
 from tilegrad.parser.source import Stored

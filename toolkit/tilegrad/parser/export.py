@@ -16,7 +16,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from tilegrad.errors import TilegradError, listing
 from tilegrad.files.writing import checked_path, write_atomically
 from tilegrad.graph import Graph, Node, Tensor
-from tilegrad.ops.lowering import OWN_DOMAIN
+from tilegrad.ops.core.lowering import OWN_DOMAIN
 from tilegrad.parser.external import ExternalData
 from tilegrad.parser.files import MAX_FILE_BYTES
 from tilegrad.parser.protobuf import read_model

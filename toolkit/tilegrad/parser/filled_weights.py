@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad.graph import is_float
-from tilegrad.ops.limits import MAX_RANK
+from tilegrad.ops.core.limits import MAX_RANK
 from tilegrad.parser.source import SourceNode, Stored
 from tilegrad.parser.weights import Filled
 

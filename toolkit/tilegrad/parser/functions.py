@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilegrad.errors import TilegradError
-from tilegrad.ops.limits import require_node_count
+from tilegrad.ops.core.limits import require_node_count
 from tilegrad.parser.source import SourceNode
 
 MAX_FUNCTION_DEPTH = 64

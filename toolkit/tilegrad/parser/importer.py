@@ -12,9 +12,9 @@ from typing import Any
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role, Shape, Tensor, Value
 from tilegrad.ops import Builder, Call
-from tilegrad.ops.limits import require_sane_shape
-from tilegrad.ops.lowering import LOWERINGS, find_lowering
-from tilegrad.ops.recurrent import outline_recurrent
+from tilegrad.ops.core.limits import require_sane_shape
+from tilegrad.ops.core.lowering import LOWERINGS, find_lowering
+from tilegrad.ops.products.recurrent import outline_recurrent
 from tilegrad.parser.functions import Reference
 from tilegrad.parser.old_opsets import upgraded
 from tilegrad.parser.schemas import (

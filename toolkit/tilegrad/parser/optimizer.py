@@ -12,7 +12,7 @@ import numpy as np
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Phase, Role, Tensor
 from tilegrad.ops import Builder, Call
-from tilegrad.ops.optimizers import adam_update, clip_factor, sgd_update
+from tilegrad.ops.training.optimizers import adam_update, clip_factor, sgd_update
 from tilegrad.parser.checkpoint import Checkpoint
 from tilegrad.parser.importer import make_call, require_all_asked
 from tilegrad.parser.source import Source, SourceNode, blaming

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.ops.limits import require_node_count
-from tilegrad.ops.lowering import OWN_DOMAIN
+from tilegrad.ops.core.limits import require_node_count
+from tilegrad.ops.core.lowering import OWN_DOMAIN
 from tilegrad.parser.copied_statistics import without_copied_statistics
 from tilegrad.parser.external import ExternalData
 from tilegrad.parser.files import read_bytes, refuse_other_formats, require_file

@@ -18,9 +18,9 @@ from pydantic import TypeAdapter
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Tensor, is_float
 from tilegrad.ops import OPERATORS
-from tilegrad.ops.dtypes import DTYPES_BY_NAME
-from tilegrad.ops.limits import require_sane_shape
-from tilegrad.ops.lowering import OWN_DOMAIN
+from tilegrad.ops.core.dtypes import DTYPES_BY_NAME
+from tilegrad.ops.core.limits import require_sane_shape
+from tilegrad.ops.core.lowering import OWN_DOMAIN
 from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming
 
 FORMAT_VERSION = 1  # of the domain's opset

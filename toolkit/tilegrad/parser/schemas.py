@@ -11,7 +11,7 @@ from onnx import defs
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Tensor, is_float
-from tilegrad.ops.limits import MAX_LIST_LENGTH
+from tilegrad.ops.core.limits import MAX_LIST_LENGTH
 from tilegrad.parser.source import SourceNode
 
 NEWEST_OPSET = 29  # that the rules were written against

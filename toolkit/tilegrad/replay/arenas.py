@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.graph import Array, DType
-from tilegrad.ops.regions import Region, indices
+from tilegrad.ops.core.regions import Region, indices
 from tilegrad.scheduler import Piece
 
 POISON = 0xFF  # NaN in every float type, and -1 in the signed integers

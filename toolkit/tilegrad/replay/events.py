@@ -16,7 +16,7 @@ import numpy as np
 from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, is_float
-from tilegrad.ops.regions import Region, whole
+from tilegrad.ops.core.regions import Region, whole
 from tilegrad.replay.arenas import POISON, Arenas, Placement, poisoned, same_bits, selection
 from tilegrad.replay.tasks import TaskRun
 from tilegrad.scheduler import Piece, Schedule, Task, Transfer

@@ -12,8 +12,8 @@ import numpy as np
 from tilegrad.backend.rounding import rounded
 from tilegrad.graph import Array, Node, Tensor
 from tilegrad.ops import OPERATORS, Tile
-from tilegrad.ops.nest import Box, region_of
-from tilegrad.ops.regions import Region, bounds, shifted, volume
+from tilegrad.ops.core.nest import Box, region_of
+from tilegrad.ops.core.regions import Region, bounds, shifted, volume
 from tilegrad.replay.arenas import NOWHERE, Arenas, poisoned, selection
 from tilegrad.replay.arithmetic import exactly
 from tilegrad.scheduler import Piece, Task

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilegrad.accelerator.records import Slot
 from tilegrad.memory.arena import Placement
-from tilegrad.ops.regions import Region, intersection, remainder, volume
+from tilegrad.ops.core.regions import Region, intersection, remainder, volume
 from tilegrad.scheduler.records import Buffer, Piece
 from tilegrad.scheduler.residency import Residency
 from tilegrad.tiler import Tiling, Wave

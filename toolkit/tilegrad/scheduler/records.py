@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilegrad.accelerator.records import Channel
 from tilegrad.cost import Cost
 from tilegrad.graph import Phase, Role
-from tilegrad.ops.regions import Region
+from tilegrad.ops.core.regions import Region
 from tilegrad.tiler import Group, Tile, Tiling
 from tilegrad.tiler.blocking import Blocking
 

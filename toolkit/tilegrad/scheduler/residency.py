@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilegrad.graph import Phase, Role
 from tilegrad.memory.arena import Arena, Placement
-from tilegrad.ops.regions import Region, intersection, remainder, volume, whole
+from tilegrad.ops.core.regions import Region, intersection, remainder, volume, whole
 from tilegrad.scheduler.fabric import Fabric
 from tilegrad.scheduler.records import Buffer, Piece
 from tilegrad.scheduler.uses import Uses

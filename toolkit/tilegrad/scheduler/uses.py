@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from tilegrad.ops.regions import Region, bounds, intersection
+from tilegrad.ops.core.regions import Region, bounds, intersection
 from tilegrad.tiler import Group, Wave
 
 _Use = tuple[int, Region | None]  # a wave, and the box around what its group reads from then on; None for anything

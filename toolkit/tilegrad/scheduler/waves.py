@@ -8,7 +8,7 @@ from tilegrad.accelerator.records import Slot, ThreadBlocks
 from tilegrad.cost import home_levels, home_slots
 from tilegrad.cost.thread_blocks import kernel_kind
 from tilegrad.graph import Role
-from tilegrad.ops.regions import volume
+from tilegrad.ops.core.regions import volume
 from tilegrad.scheduler.planning import Plan, WavePlanner
 from tilegrad.scheduler.records import Buffer, Piece, Task, Transfer
 from tilegrad.scheduler.timeline import find_bursts, occupy

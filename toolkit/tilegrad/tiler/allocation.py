@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilegrad.accelerator.records import Accelerator
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Phase, Role
-from tilegrad.ops.regions import hull, whole
+from tilegrad.ops.core.regions import hull, whole
 from tilegrad.tiler.cutting import Cutter
 from tilegrad.tiler.fusion import Fuser
 from tilegrad.tiler.pattern import with_partial_writes

@@ -8,8 +8,8 @@ from tilegrad.accelerator.records import Accelerator
 from tilegrad.cost import peak_macs_per_cycle, supports
 from tilegrad.graph import Graph, Node
 from tilegrad.ops import Family
-from tilegrad.ops.nest import region_of
-from tilegrad.ops.regions import volume, whole
+from tilegrad.ops.core.nest import region_of
+from tilegrad.ops.core.regions import volume, whole
 from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.members import member_of
 

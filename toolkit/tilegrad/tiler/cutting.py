@@ -11,9 +11,9 @@ import numpy as np
 
 from tilegrad.cost import accumulator_bytes
 from tilegrad.graph import Node, Role, Tensor
-from tilegrad.ops.nest import Box
-from tilegrad.ops.operator import working_dtype
-from tilegrad.ops.regions import Region, hull, intersection, volume
+from tilegrad.ops.core.nest import Box
+from tilegrad.ops.core.operator import working_dtype
+from tilegrad.ops.core.regions import Region, hull, intersection, volume
 from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.pattern import with_partial_writes
 from tilegrad.tiler.pools import Pool

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilegrad.accelerator.records import Slot
-from tilegrad.ops.nest import Index
+from tilegrad.ops.core.nest import Index
 from tilegrad.tiler.pattern import Operand, Pattern
 
 _Scales = tuple[tuple[int | None, int], ...]  # one member's part of `Pattern.scales`

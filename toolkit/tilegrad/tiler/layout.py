@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tilegrad.graph import Graph, Node, Role
 from tilegrad.ops import OPERATORS, View
-from tilegrad.ops.regions import Region, hull, volume
-from tilegrad.ops.reshaping import MAX_EXACT_REGIONS
+from tilegrad.ops.core.regions import Region, hull, volume
+from tilegrad.ops.core.reshaping import MAX_EXACT_REGIONS
 
 AxisPairs = tuple[tuple[int, int], ...]  # (axis of the view, axis of the stored tensor)
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from tilegrad.cost import Work
 from tilegrad.graph import DType, Node, Shape, Tensor, is_float
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.ops.nest import Nest
+from tilegrad.ops.core.nest import Nest
 
 _TYPE_NAMES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "uint8": "int8"}
 

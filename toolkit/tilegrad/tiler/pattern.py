@@ -19,8 +19,8 @@ from tilegrad.accelerator.records import Slot
 from tilegrad.cost import Work
 from tilegrad.graph import Shape
 from tilegrad.ops import Family
-from tilegrad.ops.nest import Box, IndexMap, LoopKind, region_of
-from tilegrad.ops.regions import Region
+from tilegrad.ops.core.nest import Box, IndexMap, LoopKind, region_of
+from tilegrad.ops.core.regions import Region
 from tilegrad.tiler.layout import AxisPairs
 from tilegrad.tiler.members import Member
 

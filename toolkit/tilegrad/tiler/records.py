@@ -9,8 +9,8 @@ import pandas as pd
 
 from tilegrad.accelerator.records import Accelerator
 from tilegrad.graph import Graph, Node
-from tilegrad.ops.nest import Box
-from tilegrad.ops.regions import Region, describe
+from tilegrad.ops.core.nest import Box
+from tilegrad.ops.core.regions import Region, describe
 from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.pattern import Pattern
 from tilegrad.tiler.pins import Strategy

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Node, Phase, Role, Tensor, is_float
 from tilegrad.ops import OPERATORS, Backward, Builder
-from tilegrad.ops.arithmetic import no_gradient
-from tilegrad.ops.operator import Gradients
+from tilegrad.ops.core.operator import Gradients
+from tilegrad.ops.elementwise.arithmetic import no_gradient
 from tilegrad.training.edits import rename
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilegrad.graph import Graph, Node, prune
 from tilegrad.ops import Builder
-from tilegrad.ops.scratch import with_scratch_roles
+from tilegrad.ops.core.scratch import with_scratch_roles
 from tilegrad.training.arguments import is_step
 from tilegrad.training.cleanup_algebra import Edges
 from tilegrad.training.cleanup_patterns import Match, find_gelu, find_norm

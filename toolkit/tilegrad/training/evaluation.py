@@ -8,7 +8,7 @@ import numpy as np
 
 from tilegrad.graph import Graph, Node, Phase, Role, ancestors, producers, prune
 from tilegrad.ops import Builder
-from tilegrad.ops.operator import is_view
+from tilegrad.ops.core.operator import is_view
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after, redirect_last
 from tilegrad.training.precision import conversion_of

@@ -16,9 +16,9 @@ from tilegrad.arguments import checked_integer, checked_number
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Graph, Node, Phase, Role, Shape, Tensor, is_float, producers
 from tilegrad.ops import Builder
-from tilegrad.ops.operator import is_view
-from tilegrad.ops.products import contract
-from tilegrad.ops.windows import Sliding
+from tilegrad.ops.core.operator import is_view
+from tilegrad.ops.core.windows import Sliding
+from tilegrad.ops.products.matmul import contract
 from tilegrad.parser.weights import Filled
 from tilegrad.training.arguments import Patterns, checked_patterns, matches, require_forward
 from tilegrad.training.edits import origin_after, redirect_last, set_role

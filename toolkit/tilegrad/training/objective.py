@@ -11,7 +11,7 @@ from tilegrad.arguments import refuse
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import DType, Graph, Phase, Role, Shape, Tensor, is_float
 from tilegrad.ops import Builder
-from tilegrad.ops.losses import cross_entropy, pointwise_loss
+from tilegrad.ops.training.losses import cross_entropy, pointwise_loss
 from tilegrad.training.edits import rename
 
 LOSS_TYPES = {

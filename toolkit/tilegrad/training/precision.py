@@ -13,7 +13,7 @@ from tilegrad.arguments import checked_flag
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import DType, Graph, Phase, ancestors, is_float, prune
 from tilegrad.ops import Builder, Family
-from tilegrad.ops.operator import family_of
+from tilegrad.ops.core.operator import family_of
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after
 from tilegrad.training.precision_passes import Passes

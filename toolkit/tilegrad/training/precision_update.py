@@ -9,8 +9,8 @@ import numpy as np
 
 from tilegrad.graph import Graph, Node, Phase, Role, Tensor, is_float
 from tilegrad.ops import Builder, Family
-from tilegrad.ops.operator import family_of, is_view
-from tilegrad.ops.scaling import KEPT_SLOTS, guarded
+from tilegrad.ops.core.operator import family_of, is_view
+from tilegrad.ops.training.scaling import KEPT_SLOTS, guarded
 from tilegrad.training.edits import redirect_last, renamed_node, set_role
 from tilegrad.training.precision_values import FLOAT32, Converted, append_retyped, retype
 

@@ -10,7 +10,7 @@ from tilegrad.arguments import checked_names
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.graph import Graph, Node, Phase, Role, prune
 from tilegrad.ops import Builder
-from tilegrad.ops.operator import is_view
+from tilegrad.ops.core.operator import is_view
 from tilegrad.training.arguments import is_step, require_graph
 from tilegrad.training.edits import origin_after, renamed_node
 

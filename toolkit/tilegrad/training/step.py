@@ -12,7 +12,7 @@ from tilegrad.arguments import checked_flag, checked_integer, checked_number, re
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Role, Tensor, prune
 from tilegrad.ops import Builder
-from tilegrad.ops.scratch import with_scratch_roles
+from tilegrad.ops.core.scratch import with_scratch_roles
 from tilegrad.training import cleanup
 from tilegrad.training.arguments import Patterns, checked_patterns, require_forward
 from tilegrad.training.autodiff import differentiate

@@ -1,0 +1,1 @@
+"""Matrix products and convolutions, and the layers that are lowered to them."""

@@ -1,0 +1,1 @@
+"""Reductions, and what is built on them: pooling, softmax and the normalisations."""

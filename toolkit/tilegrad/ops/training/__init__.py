@@ -1,0 +1,1 @@
+"""Losses, optimizers and loss scaling."""
