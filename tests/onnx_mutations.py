@@ -11,8 +11,8 @@ from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 import tilegrad as tg
 from chips import chip
 from tilegrad.graph import is_float
+from tilegrad.importers import UnboundDimensionsError
 from tilegrad.ops import LOWERINGS
-from tilegrad.parser import UnboundDimensionsError
 
 INTEGERS = [0, 0, 1, 1, -1, -1, 2, 2, 3, -2, 4, 5, -7, 64, 1000, 10**5, 2**31, 10**12, 2**63 - 1, -(2**63)]
 SIZES = [0, 0, 1, 1, 1, 2, 3, 4, 7, 64, -1, 10**5, 2**31, 2**40]

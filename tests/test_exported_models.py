@@ -14,7 +14,7 @@ import tilegrad as tg
 from chips import chip
 from onnx_models import function, parsed
 from onnx_mutations import batch_for
-from tilegrad.parser.schemas import NEWEST_OPSET
+from tilegrad.importers.onnx.schemas import NEWEST_OPSET
 
 RNG = np.random.default_rng(0)
 # Eighths, which 16 bits hold exactly.

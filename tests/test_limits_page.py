@@ -7,7 +7,7 @@ from support import ROOT
 
 # In the order of the page's rows; each stands for tilegrad.MODULE.MAX_NAME.
 LIMITS = """
-parser.files:FILE_BYTES parser.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES parser.functions:FUNCTION_DEPTH
+importers.onnx.files:FILE_BYTES importers.onnxruntime.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES importers.onnx.functions:FUNCTION_DEPTH
 ops.core.limits:RANK ops.core.limits:ELEMENTS ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES
 ops.core.limits:FOLDING_OPERATIONS ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE
 ops.core.limits:PADDING_RATIO ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES

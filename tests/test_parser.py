@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_models import function, parsed
 from tilegrad import TilegradError, run
 from tilegrad.graph import Phase, Role
-from tilegrad.parser import UnboundDimensionsError, find_parameters, load_onnx
+from tilegrad.importers import UnboundDimensionsError, find_parameters, load_onnx
 
 
 def model(signature, body, weights=None):

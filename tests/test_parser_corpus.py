@@ -14,8 +14,8 @@ from mac_counts import macs
 from support import ROOT, shared
 from tilegrad import TilegradError
 from tilegrad.graph import Phase, Role
-from tilegrad.parser import UnboundDimensionsError, load_onnx
-from tilegrad.parser.checkpoint import read_checkpoint
+from tilegrad.importers import UnboundDimensionsError, load_onnx
+from tilegrad.importers.onnxruntime.checkpoint import read_checkpoint
 
 WITH_CHECKPOINTS = [
     *("mlp_mse_1fc", "mlp_mse_2fc", "mlp_sgd", "mlp_adamw_decay_clip", "cnn", "cnn_nobn", "conv1d", "dynamic_batch"),

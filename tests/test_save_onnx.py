@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import tilegrad as tg
-from tilegrad.parser import export
+from tilegrad.importers.onnx import export
 
 FORMATS = Path(__file__).parent / "data" / "formats"
 

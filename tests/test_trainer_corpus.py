@@ -7,7 +7,7 @@ import pytest
 
 import tilegrad as tg
 from support import shared
-from tilegrad.parser import UnboundDimensionsError
+from tilegrad.importers import UnboundDimensionsError
 
 CASES = [
     *("mlp_mse_1fc", "mlp_mse_2fc", "mlp_sgd", "mlp_adamw_decay_clip", "cnn", "cnn_nobn", "conv1d", "dynamic_batch"),

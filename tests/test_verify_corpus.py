@@ -11,7 +11,7 @@ from chips import chip
 from support import shared
 from tilegrad.analysis.budget import BudgetError
 from tilegrad.backend.feeding import bind
-from tilegrad.parser import UnboundDimensionsError
+from tilegrad.importers import UnboundDimensionsError
 
 CASES = [
     *("mlp_mse_1fc", "mlp_mse_2fc", "mlp_sgd", "mlp_adamw_decay_clip", "cnn", "cnn_nobn", "conv1d", "dynamic_batch"),

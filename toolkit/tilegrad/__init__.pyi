@@ -28,9 +28,9 @@ from tilegrad.backend import run as run
 from tilegrad.errors import TilegradError as TilegradError
 from tilegrad.errors import TilegradWarning as TilegradWarning
 from tilegrad.graph import Graph as Graph
+from tilegrad.importers import save_onnx as save_onnx
 from tilegrad.memory.packing import pack as pack
 from tilegrad.ops.custom.registration import register_operator as register_operator
-from tilegrad.parser import save_onnx as save_onnx
 from tilegrad.plots.images import save_figure as save_figure
 from tilegrad.plots.loss_scale import loss_scale_plot as loss_scale_plot
 from tilegrad.plots.studies import heatmap_plot as heatmap_plot

@@ -134,7 +134,7 @@ def _analyze(options: argparse.Namespace) -> None:
     _check_report(options.report)
     dims, budget_bytes = _dims(options.dim), _budget_bytes(options.memory_budget)
     from tilegrad.files.stored import plain_number
-    from tilegrad.parser import UnboundDimensionsError
+    from tilegrad.importers import UnboundDimensionsError
 
     with warnings.catch_warnings(record=True) as findings:
         warnings.simplefilter("always", TilegradWarning)

@@ -33,10 +33,10 @@ from tilegrad.files import (
     validate,
 )
 from tilegrad.graph import Graph
+from tilegrad.importers import load_onnx
+from tilegrad.importers.onnx.dimensions import UnboundDimensionsError
 from tilegrad.models import MODELS, build_model
 from tilegrad.ops.core.limits import require_sane_shape
-from tilegrad.parser import load_onnx
-from tilegrad.parser.dimensions import UnboundDimensionsError
 from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training
 from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS, with_precision

@@ -13,7 +13,7 @@ from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
 from tilegrad.files import locate_or_bundled
 from tilegrad.graph import Graph
-from tilegrad.parser import load_onnx
+from tilegrad.importers import load_onnx
 from tilegrad.training import cleanup
 
 if TYPE_CHECKING:

@@ -24,8 +24,8 @@ from tilegrad.analysis.workloads import WorkloadSource, locate_workload
 from tilegrad.errors import TilegradError
 from tilegrad.files import fold, locate_reference, read_yaml
 from tilegrad.graph import Graph
+from tilegrad.importers.fingerprint import model_digest
 from tilegrad.ops import OPERATORS
-from tilegrad.parser.fingerprint import model_digest
 from tilegrad.tiler.members import member_of
 
 _PROSE = ("name", "notes", "description")

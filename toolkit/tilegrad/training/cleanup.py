@@ -19,7 +19,7 @@ def simplify(graph: Graph) -> Graph:
     Parameters and outputs keep their names. A graph with a backward pass is returned as it is.
 
     >>> import onnx.parser
-    >>> from tilegrad.parser import load_onnx
+    >>> from tilegrad.importers import load_onnx
     >>> graph = load_onnx(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 17]>
     ...     gelu (float[4] x) => (float[4] y) <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
     ...         a = Div(x, root)  b = Erf(a)  c = Add(b, one)  d = Mul(x, c)  y = Mul(d, half) }'''))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from tilegrad.graph import DType, Graph, Node, consumers, is_float, producers
-from tilegrad.parser.parameters import has_dotted_name
+from tilegrad.importers.onnx.parameters import has_dotted_name
 
 Term: TypeAlias = frozenset[tuple[str, int]]  # each variable with its exponent, which may be negative
 Polynomial: TypeAlias = dict[Term, float]

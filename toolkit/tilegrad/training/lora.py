@@ -15,11 +15,11 @@ import numpy as np
 from tilegrad.arguments import checked_integer, checked_number
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Graph, Node, Phase, Role, Shape, Tensor, is_float, producers
+from tilegrad.importers.onnx.weights import Filled
 from tilegrad.ops import Builder
 from tilegrad.ops.core.operator import is_view
 from tilegrad.ops.core.windows import Sliding
 from tilegrad.ops.products.matmul import contract
-from tilegrad.parser.weights import Filled
 from tilegrad.training.arguments import Patterns, checked_patterns, matches, require_forward
 from tilegrad.training.edits import origin_after, redirect_last, set_role
 from tilegrad.training.selection import model_parameters

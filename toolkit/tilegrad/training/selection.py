@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Role, is_float
-from tilegrad.parser import find_parameters
+from tilegrad.importers import find_parameters
 from tilegrad.training.arguments import matches
 
 

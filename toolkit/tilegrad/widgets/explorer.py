@@ -16,7 +16,7 @@ from tilegrad.analysis import bundled_workloads
 from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, listing
-from tilegrad.parser import UnboundDimensionsError
+from tilegrad.importers import UnboundDimensionsError
 from tilegrad.plots.markup import VERBATIM, alert_html
 from tilegrad.training.objective import LOSS_TYPES
 from tilegrad.training.precision import PRECISIONS

@@ -13,8 +13,8 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.files.paths import locate
 from tilegrad.graph import Array, DType, Shape
-from tilegrad.parser.files import is_lfs_pointer
-from tilegrad.parser.source import Stored
+from tilegrad.importers.onnx.files import is_lfs_pointer
+from tilegrad.importers.onnx.source import Stored
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad.graph import is_float
+from tilegrad.importers.onnx.source import SourceNode, Stored
+from tilegrad.importers.onnx.weights import Filled
 from tilegrad.ops.core.limits import MAX_RANK
-from tilegrad.parser.source import SourceNode, Stored
-from tilegrad.parser.weights import Filled
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
 

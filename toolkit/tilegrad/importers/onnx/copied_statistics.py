@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilegrad.graph import Array, DType, is_float
-from tilegrad.parser.source import SourceNode, Stored
-from tilegrad.parser.weights import dtype_of
+from tilegrad.importers.onnx.source import SourceNode, Stored
+from tilegrad.importers.onnx.weights import dtype_of
 
 _MOST_COPIES = 4  # in a row, which also ends a cycle
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from onnx import ModelProto
 
 from tilegrad.errors import TilegradError
-from tilegrad.parser.external import FileSlice
-from tilegrad.parser.load import ARTEFACTS, checkpoint_beside
-from tilegrad.parser.protobuf import read_file
+from tilegrad.importers.load import ARTEFACTS, checkpoint_beside
+from tilegrad.importers.onnx.external import FileSlice
+from tilegrad.importers.onnx.protobuf import read_file
 
 # External data up to this size may be a shape or an axis. What is larger is taken for a weight, which costs the same
 # whatever its values.

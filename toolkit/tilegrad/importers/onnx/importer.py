@@ -11,19 +11,19 @@ from typing import Any
 
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role, Shape, Tensor, Value
-from tilegrad.ops import Builder, Call
-from tilegrad.ops.core.limits import require_sane_shape
-from tilegrad.ops.core.lowering import LOWERINGS, find_lowering
-from tilegrad.ops.products.recurrent import outline_recurrent
-from tilegrad.parser.functions import Reference
-from tilegrad.parser.old_opsets import upgraded
-from tilegrad.parser.schemas import (
+from tilegrad.importers.onnx.functions import Reference
+from tilegrad.importers.onnx.old_opsets import upgraded
+from tilegrad.importers.onnx.schemas import (
     require_attribute_kind,
     require_input_count,
     require_input_kinds,
     require_inputs_read,
 )
-from tilegrad.parser.source import Source, SourceNode, Stored, blaming
+from tilegrad.importers.onnx.source import Source, SourceNode, Stored, blaming
+from tilegrad.ops import Builder, Call
+from tilegrad.ops.core.limits import require_sane_shape
+from tilegrad.ops.core.lowering import LOWERINGS, find_lowering
+from tilegrad.ops.products.recurrent import outline_recurrent
 
 _GRADIENT_NAME = re.compile(r"(.+)_grad(?:_\d+)?")
 

@@ -17,11 +17,11 @@ from pydantic import TypeAdapter
 
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Tensor, is_float
+from tilegrad.importers.onnx.source import Declared, Source, SourceNode, Stored, blaming
 from tilegrad.ops import OPERATORS
 from tilegrad.ops.core.dtypes import DTYPES_BY_NAME
 from tilegrad.ops.core.limits import require_sane_shape
 from tilegrad.ops.core.lowering import OWN_DOMAIN
-from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming
 
 FORMAT_VERSION = 1  # of the domain's opset
 METADATA_KEYS = {Graph: "tilegrad.graph", Node: "tilegrad.nodes", Tensor: "tilegrad.tensors"}

@@ -10,10 +10,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, Shape
+from tilegrad.importers.onnx.external import ExternalData
+from tilegrad.importers.onnx.source import Stored, text
 from tilegrad.ops.core.dtypes import onnx_dtype
 from tilegrad.ops.core.limits import require_sane_shape
-from tilegrad.parser.external import ExternalData
-from tilegrad.parser.source import Stored, text
 
 
 @dataclass(frozen=True, eq=False)

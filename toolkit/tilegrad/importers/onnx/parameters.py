@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tilegrad.graph import Graph, Node, Phase, Role, consumers, is_float, producers
+from tilegrad.importers.onnx.source import Source
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.parser.source import Source
 
 _NUMBERED = re.compile(r"[^.]*(\.\d+)*")  # PyTorch's `input.1`
 _WEIGHT_NAME = re.compile(r"\.\w*(weight|bias)\w*$")

@@ -14,16 +14,16 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto
 
 from tilegrad.errors import TilegradError, listing
+from tilegrad.importers.onnx.copied_statistics import without_copied_statistics
+from tilegrad.importers.onnx.external import ExternalData
+from tilegrad.importers.onnx.files import read_bytes, refuse_other_formats, require_file
+from tilegrad.importers.onnx.filled_weights import without_filled_weights
+from tilegrad.importers.onnx.functions import Function, Inliner, Reference
+from tilegrad.importers.onnx.saved import require_known_version
+from tilegrad.importers.onnx.source import Declared, Source, SourceNode, Stored, blaming, sort_nodes, text, unique_names
+from tilegrad.importers.onnx.weights import dtype_of, read_stored
 from tilegrad.ops.core.limits import require_node_count
 from tilegrad.ops.core.lowering import OWN_DOMAIN
-from tilegrad.parser.copied_statistics import without_copied_statistics
-from tilegrad.parser.external import ExternalData
-from tilegrad.parser.files import read_bytes, refuse_other_formats, require_file
-from tilegrad.parser.filled_weights import without_filled_weights
-from tilegrad.parser.functions import Function, Inliner, Reference
-from tilegrad.parser.saved import require_known_version
-from tilegrad.parser.source import Declared, Source, SourceNode, Stored, blaming, sort_nodes, text, unique_names
-from tilegrad.parser.weights import dtype_of, read_stored
 
 _PADDED_EMBEDDING = re.compile(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d{1,9})[,)]")
 _PLAIN_CONSTANTS = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}

@@ -11,12 +11,12 @@ import numpy as np
 
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Phase, Role, Tensor
+from tilegrad.importers.onnx.importer import make_call, require_all_asked
+from tilegrad.importers.onnx.source import Source, SourceNode, blaming
+from tilegrad.importers.onnx.weights import Filled
+from tilegrad.importers.onnxruntime.checkpoint import Checkpoint
 from tilegrad.ops import Builder, Call
 from tilegrad.ops.training.optimizers import adam_update, clip_factor, sgd_update
-from tilegrad.parser.checkpoint import Checkpoint
-from tilegrad.parser.importer import make_call, require_all_asked
-from tilegrad.parser.source import Source, SourceNode, blaming
-from tilegrad.parser.weights import Filled
 
 DEFAULT_LEARNING_RATE = 1e-3
 _ADAMW, _SGD, _CLIP = "AdamWOptimizer", "SGDOptimizerV2", "InplaceClipGradNorm"

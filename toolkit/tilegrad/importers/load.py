@@ -14,15 +14,15 @@ from tilegrad.arguments import require_dims
 from tilegrad.errors import TilegradError, listing
 from tilegrad.files.paths import locate
 from tilegrad.graph import Graph
-from tilegrad.parser.assemble import Model
-from tilegrad.parser.checkpoint import read_checkpoint
-from tilegrad.parser.external import ExternalData
-from tilegrad.parser.importer import require_supported
-from tilegrad.parser.optimizer import is_optimizer_graph, read_optimizer
-from tilegrad.parser.protobuf import read_file, read_model
-from tilegrad.parser.saved import is_saved
-from tilegrad.parser.source import Source, blaming, text
-from tilegrad.parser.training import Training, find_training
+from tilegrad.importers.assemble import Model
+from tilegrad.importers.onnx.external import ExternalData
+from tilegrad.importers.onnx.importer import require_supported
+from tilegrad.importers.onnx.protobuf import read_file, read_model
+from tilegrad.importers.onnx.saved import is_saved
+from tilegrad.importers.onnx.source import Source, blaming, text
+from tilegrad.importers.onnxruntime.checkpoint import read_checkpoint
+from tilegrad.importers.onnxruntime.optimizer import is_optimizer_graph, read_optimizer
+from tilegrad.importers.onnxruntime.training import Training, find_training
 
 # ONNX Runtime's names. It may put one prefix before them all.
 _TRAINING, _EVALUATION, _OPTIMIZER = "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"

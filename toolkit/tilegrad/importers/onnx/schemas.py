@@ -11,8 +11,8 @@ from onnx import defs
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Tensor, is_float
+from tilegrad.importers.onnx.source import SourceNode
 from tilegrad.ops.core.limits import MAX_LIST_LENGTH
-from tilegrad.parser.source import SourceNode
 
 NEWEST_OPSET = 29  # that the rules were written against
 _WHOLE, _NUMBER, _TEXT, _TENSOR = "a whole number", "a number", "text", "a tensor"

@@ -8,7 +8,7 @@ from numbers import Integral
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.files import Spellings
 from tilegrad.graph import Shape, Tensor
-from tilegrad.parser.source import Source, SourceNode, first_readers
+from tilegrad.importers.onnx.source import Source, SourceNode, first_readers
 
 # The positions of the scores and the labels among a loss's inputs.
 _CLASS_LOSSES = {

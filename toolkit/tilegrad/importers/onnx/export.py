@@ -16,12 +16,12 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from tilegrad.errors import TilegradError, listing
 from tilegrad.files.writing import checked_path, write_atomically
 from tilegrad.graph import Graph, Node, Tensor
+from tilegrad.importers.onnx.external import ExternalData
+from tilegrad.importers.onnx.files import MAX_FILE_BYTES
+from tilegrad.importers.onnx.protobuf import read_model
+from tilegrad.importers.onnx.saved import DIGEST_KEY, FORMAT_VERSION, METADATA_KEYS, digest_of, metadata_of
+from tilegrad.importers.onnx.source import blaming, unique_names
 from tilegrad.ops.core.lowering import OWN_DOMAIN
-from tilegrad.parser.external import ExternalData
-from tilegrad.parser.files import MAX_FILE_BYTES
-from tilegrad.parser.protobuf import read_model
-from tilegrad.parser.saved import DIGEST_KEY, FORMAT_VERSION, METADATA_KEYS, digest_of, metadata_of
-from tilegrad.parser.source import blaming, unique_names
 
 _IR_VERSION, _ONNX_OPSET = 10, 21
 _MIN_EXTERNAL_BYTES = 1024

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilegrad.errors import TilegradError
+from tilegrad.importers.onnx.source import SourceNode
 from tilegrad.ops.core.limits import require_node_count
-from tilegrad.parser.source import SourceNode
 
 MAX_FUNCTION_DEPTH = 64
 

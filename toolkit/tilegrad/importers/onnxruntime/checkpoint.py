@@ -12,11 +12,11 @@ from typing import Any
 from flatbuffers.table import Table
 
 from tilegrad.errors import TilegradError
+from tilegrad.importers.onnx.external import DataFile, ExternalData
+from tilegrad.importers.onnx.files import read_bytes, require_file
+from tilegrad.importers.onnx.source import Stored
+from tilegrad.importers.onnx.weights import dtype_of
 from tilegrad.ops.core.limits import MAX_RANK, require_sane_shape
-from tilegrad.parser.external import DataFile, ExternalData
-from tilegrad.parser.files import read_bytes, require_file
-from tilegrad.parser.source import Stored
-from tilegrad.parser.weights import dtype_of
 
 MAX_CHECKPOINT_TENSORS = 100_000
 MAX_CHECKPOINT_NAME_BYTES = 4096

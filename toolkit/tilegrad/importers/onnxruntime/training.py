@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Phase, is_float
-from tilegrad.parser.source import Source, SourceNode, downstream, first_readers, upstream
+from tilegrad.importers.onnx.source import Source, SourceNode, downstream, first_readers, upstream
 
 _ACCUMULATORS = ("InPlaceAccumulator", "InPlaceAccumulatorV2")
 _BUFFER_SUFFIX = "_grad.accumulation.buffer"

@@ -11,15 +11,9 @@ import numpy as np
 
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Array, Graph, Origin, Phase, Role, Shape, Tensor, is_float, prune
-from tilegrad.ops.core.builder import NotConstantError
-from tilegrad.ops.core.limits import require_node_count
-from tilegrad.ops.core.scratch import with_scratch_roles
-from tilegrad.ops.products.recurrent import recurrent_kind
-from tilegrad.parser.checkpoint import Checkpoint
-from tilegrad.parser.dimensions import Dimensions
-from tilegrad.parser.importer import Importer
-from tilegrad.parser.optimizer import DEFAULT_LEARNING_RATE, Optimizer, add_optimizer
-from tilegrad.parser.parameters import (
+from tilegrad.importers.onnx.dimensions import Dimensions
+from tilegrad.importers.onnx.importer import Importer
+from tilegrad.importers.onnx.parameters import (
     find_parameters,
     find_quantized_operands,
     find_quantized_weights,
@@ -27,11 +21,17 @@ from tilegrad.parser.parameters import (
     find_weight_inputs,
     has_dotted_name,
 )
-from tilegrad.parser.saved import is_saved, read_saved
-from tilegrad.parser.schemas import NEWEST_OPSET
-from tilegrad.parser.source import Source, SourceNode, blaming, upstream
-from tilegrad.parser.training import Training
-from tilegrad.parser.weights import Filled
+from tilegrad.importers.onnx.saved import is_saved, read_saved
+from tilegrad.importers.onnx.schemas import NEWEST_OPSET
+from tilegrad.importers.onnx.source import Source, SourceNode, blaming, upstream
+from tilegrad.importers.onnx.weights import Filled
+from tilegrad.importers.onnxruntime.checkpoint import Checkpoint
+from tilegrad.importers.onnxruntime.optimizer import DEFAULT_LEARNING_RATE, Optimizer, add_optimizer
+from tilegrad.importers.onnxruntime.training import Training
+from tilegrad.ops.core.builder import NotConstantError
+from tilegrad.ops.core.limits import require_node_count
+from tilegrad.ops.core.scratch import with_scratch_roles
+from tilegrad.ops.products.recurrent import recurrent_kind
 
 _FEW_RECURRENT_LAYERS = 2  # so few stay within the limit on nodes, however long they are
 

@@ -1,0 +1,1 @@
+"""ONNX Runtime's training artefacts: its graphs, optimizer and checkpoint."""
