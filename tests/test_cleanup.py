@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 import tilegrad as tg
 from onnx_models import Model
 from support import shared
-from tilegrad.training.cleanup import simplify
+from tilegrad.training.simplify.cleanup import simplify
 
 f32 = np.float32
 RNG = np.random.default_rng(0)

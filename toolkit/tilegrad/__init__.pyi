@@ -47,7 +47,7 @@ from tilegrad.training import add_lora as add_lora
 from tilegrad.training import evaluation_graph as evaluation_graph
 from tilegrad.training import make_training as make_training
 from tilegrad.training import with_recomputation as with_recomputation
-from tilegrad.training.precision import with_precision as with_precision
+from tilegrad.training.precision.conversion import with_precision as with_precision
 from tilegrad.widgets import Explorer as Explorer
 
 __version__: str

@@ -19,7 +19,7 @@ from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Phase
-from tilegrad.training.precision import with_precision
+from tilegrad.training.precision.conversion import with_precision
 
 Settings = dict[str, str | int | None]  # by the keys of a sweep's grid
 Report = Callable[[int, int, str], None]  # trials done, trials in all, and the change that is tried next

@@ -12,7 +12,7 @@ from onnx import helper
 from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Shape
-from tilegrad.training.precision import with_precision
+from tilegrad.training.precision.conversion import with_precision
 
 Outcome = TypeVar("Outcome")
 

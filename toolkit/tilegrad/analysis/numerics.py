@@ -17,7 +17,7 @@ from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array, Graph, Node, Phase, Role, is_float
 from tilegrad.ops import OPERATORS
 from tilegrad.ops.core.operator import Family
-from tilegrad.training.precision import with_precision
+from tilegrad.training.precision.conversion import with_precision
 
 FORMATS = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 FATES = ("flushed", "subnormal", "normal", "overflow")

@@ -37,9 +37,10 @@ from tilegrad.importers import load_onnx
 from tilegrad.importers.onnx.dimensions import UnboundDimensionsError
 from tilegrad.models import MODELS, build_model
 from tilegrad.ops.core.limits import require_sane_shape
-from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, cleanup, make_training
+from tilegrad.training import LAMB, SGD, Adam, AdamW, add_lora, make_training
 from tilegrad.training.objective import LOSS_TYPES
-from tilegrad.training.precision import PRECISIONS, with_precision
+from tilegrad.training.precision.conversion import PRECISIONS, with_precision
+from tilegrad.training.simplify import cleanup
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".yaml.txt")  # Notepad adds the last
 

@@ -14,7 +14,7 @@ from tilegrad.errors import TilegradError
 from tilegrad.files import locate_or_bundled
 from tilegrad.graph import Graph
 from tilegrad.importers import load_onnx
-from tilegrad.training import cleanup
+from tilegrad.training.simplify import cleanup
 
 if TYPE_CHECKING:
     from onnx import ModelProto

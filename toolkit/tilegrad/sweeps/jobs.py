@@ -18,7 +18,7 @@ from tilegrad.errors import TilegradError, TilegradWarning
 from tilegrad.graph import Array, Graph
 from tilegrad.sweeps.grids import OPTIONS, Point, hardware_field
 from tilegrad.sweeps.keys import graph_key, point_key, source_key
-from tilegrad.training.precision import with_precision
+from tilegrad.training.precision.conversion import with_precision
 
 Outcome = dict[str, Any]  # a summary, or only "error"
 

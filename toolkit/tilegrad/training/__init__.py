@@ -4,7 +4,7 @@ from tilegrad.training.accumulation import micro_batch_name, unroll_micro_batche
 from tilegrad.training.evaluation import evaluation_graph
 from tilegrad.training.lora import add_lora
 from tilegrad.training.optimizers import LAMB, SGD, Adam, AdamW, Optimizer
-from tilegrad.training.precision import with_precision
+from tilegrad.training.precision.conversion import with_precision
 from tilegrad.training.recomputation import with_recomputation
 from tilegrad.training.step import make_training
 

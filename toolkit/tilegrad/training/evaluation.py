@@ -11,8 +11,8 @@ from tilegrad.ops import Builder
 from tilegrad.ops.core.operator import is_view
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after, redirect_last
-from tilegrad.training.precision import conversion_of
-from tilegrad.training.precision_values import Converted
+from tilegrad.training.precision.conversion import conversion_of
+from tilegrad.training.precision.values import Converted
 
 
 def evaluation_graph(step: Graph) -> Graph:

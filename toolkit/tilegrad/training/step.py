@@ -13,7 +13,6 @@ from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Role, Tensor, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.core.scratch import with_scratch_roles
-from tilegrad.training import cleanup
 from tilegrad.training.arguments import Patterns, checked_patterns, require_forward
 from tilegrad.training.autodiff import differentiate
 from tilegrad.training.edits import origin_after, rename, set_role
@@ -21,6 +20,7 @@ from tilegrad.training.notes import quantisation_note, selection_notes
 from tilegrad.training.objective import with_loss
 from tilegrad.training.optimizers import AdamW, Optimizer, add_updates
 from tilegrad.training.selection import choose_trainable, model_parameters
+from tilegrad.training.simplify import cleanup
 
 _DEFAULT_OPTIMIZER = AdamW()
 

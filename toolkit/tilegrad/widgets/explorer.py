@@ -19,7 +19,7 @@ from tilegrad.errors import TilegradError, listing
 from tilegrad.importers import UnboundDimensionsError
 from tilegrad.plots.markup import VERBATIM, alert_html
 from tilegrad.training.objective import LOSS_TYPES
-from tilegrad.training.precision import PRECISIONS
+from tilegrad.training.precision.conversion import PRECISIONS
 from tilegrad.widgets.advice_view import Trial
 from tilegrad.widgets.baseline import BaselineView
 from tilegrad.widgets.connection import ConnectionNotice

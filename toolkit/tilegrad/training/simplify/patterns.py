@@ -12,7 +12,7 @@ from tilegrad.ops import Builder
 from tilegrad.ops.elementwise.gelu import gelu
 from tilegrad.ops.reductions.along_axes import mean_scale
 from tilegrad.ops.reductions.standardize import standardize
-from tilegrad.training.cleanup_algebra import Edges, Patch, Polynomial, agree, term
+from tilegrad.training.simplify.algebra import Edges, Patch, Polynomial, agree, term
 
 # gelu(x) = x * (1 + gate) / 2, where the gate is one of these functions of a polynomial in x.
 _GATES: dict[str, tuple[str, Polynomial]] = {

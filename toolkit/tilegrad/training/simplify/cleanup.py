@@ -8,8 +8,8 @@ from tilegrad.graph import Graph, Node, prune
 from tilegrad.ops import Builder
 from tilegrad.ops.core.scratch import with_scratch_roles
 from tilegrad.training.arguments import is_step
-from tilegrad.training.cleanup_algebra import Edges
-from tilegrad.training.cleanup_patterns import Match, find_gelu, find_norm
+from tilegrad.training.simplify.algebra import Edges
+from tilegrad.training.simplify.patterns import Match, find_gelu, find_norm
 
 
 def simplify(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from tilegrad.ops import Builder, Family
 from tilegrad.ops.core.operator import family_of, is_view
 from tilegrad.ops.training.scaling import KEPT_SLOTS, guarded
 from tilegrad.training.edits import redirect_last, renamed_node, set_role
-from tilegrad.training.precision_values import FLOAT32, Converted, append_retyped, retype
+from tilegrad.training.precision.values import FLOAT32, Converted, append_retyped, retype
 
 
 def scale_seeds(builder: Builder, graph: Graph, seeds: Sequence[str]) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from tilegrad.graph import DType, Graph, Node, Phase, Role, Tensor, consumers, descendants, is_float
 from tilegrad.ops import OPERATORS, Builder, Family
 from tilegrad.ops.core.operator import family_of, is_view
-from tilegrad.training.precision_values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype, with_safe_masks
+from tilegrad.training.precision.values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype, with_safe_masks
 
 _TAKE_CONSTANTS_LITERALLY = ("div", "divisor_grad", "clip", "clip_grad")
 

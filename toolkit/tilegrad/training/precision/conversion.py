@@ -16,10 +16,10 @@ from tilegrad.ops import Builder, Family
 from tilegrad.ops.core.operator import family_of
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after
-from tilegrad.training.precision_passes import Passes
-from tilegrad.training.precision_policy import PrecisionPolicy
-from tilegrad.training.precision_update import Update, check_gradients, scale_seeds
-from tilegrad.training.precision_values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype
+from tilegrad.training.precision.passes import Passes
+from tilegrad.training.precision.policy import PrecisionPolicy
+from tilegrad.training.precision.update import Update, check_gradients, scale_seeds
+from tilegrad.training.precision.values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype
 
 PRECISIONS = ("fp32", "fp16", "bf16", "tf32", "int8")
 _HALF_TYPES: dict[str, DType] = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
