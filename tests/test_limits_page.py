@@ -18,7 +18,7 @@ files.table:TABLE_CELLS files.paths:PATH_CHARACTERS
 
 accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANNELS accelerator.assembly:BUS_MEMBERS
 accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assembly:LEVELS accelerator.assembly:PORTS
-accelerator.native_schema:NAME_CHARACTERS
+accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES sweeps.grids:POINTS
 analysis.verification:REPLAY_BYTES analysis.verification:REPLAY_STEPS widgets.upload:UPLOAD_BYTES

@@ -10,7 +10,7 @@ from pytest import approx
 import tilegrad as tg
 from support import ROOT
 from text_samples import FORMATS, KINDS, places
-from tilegrad.accelerator import native_schema
+from tilegrad.accelerator.native import schema as native_schema
 from tilegrad.analysis import mapping_schema, recipes
 from tilegrad.analysis.timings import read_timings
 from tilegrad.files import Schema, read_yaml

@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from tilegrad.accelerator.native import read_native
+from tilegrad.accelerator.native.reading import read_native
 from tilegrad.accelerator.records import Accelerator
-from tilegrad.accelerator.stream import read_stream, read_zigzag
+from tilegrad.accelerator.stream.reading import read_stream, read_zigzag
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
 from tilegrad.files import Document, fold, locate_or_bundled, read_yaml

@@ -12,7 +12,7 @@ from typing import Any
 from tilegrad.accelerator.assembly import LOCAL, READS, WRITES, named_ends
 from tilegrad.accelerator.figures import BLOCK_FIGURES
 from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
-from tilegrad.accelerator.native_schema import OPERANDS, ChipSpec
+from tilegrad.accelerator.native.schema import OPERANDS, ChipSpec
 from tilegrad.accelerator.records import Accelerator, Core, Flow, Level, Memory
 from tilegrad.errors import TilegradError
 from tilegrad.files import write_yaml

@@ -20,7 +20,7 @@ from tilegrad.accelerator.assembly import (
     home_level,
     spans_core,
 )
-from tilegrad.accelerator.native_schema import (
+from tilegrad.accelerator.native.schema import (
     OPERANDS,
     ArraySpec,
     ChipSpec,

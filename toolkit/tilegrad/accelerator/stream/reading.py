@@ -12,8 +12,8 @@ from typing import Any
 
 from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, OFFCHIP, Connection, connect, home_level
 from tilegrad.accelerator.records import Accelerator, Core, Level, Memory, Slot
-from tilegrad.accelerator.stream_core import PICO, StreamCore
-from tilegrad.accelerator.stream_schema import ChipSpec
+from tilegrad.accelerator.stream.cores import PICO, StreamCore
+from tilegrad.accelerator.stream.schema import ChipSpec
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.files import Document, Spellings, Where, fold, locate_reference, parse_count, read_yaml, validate
 from tilegrad.ops import Family

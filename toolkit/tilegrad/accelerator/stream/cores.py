@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilegrad.accelerator.assembly import LOOPS, MAX_MACS_PER_CYCLE, READS, WORK, flows_of, home_level, spans_core
 from tilegrad.accelerator.records import Datapath, Flow, Level, Memory, Port, Slot
-from tilegrad.accelerator.stream_schema import OPERANDS, TYPE_BITS, CoreSpec, PortSpec
+from tilegrad.accelerator.stream.schema import OPERANDS, TYPE_BITS, CoreSpec, PortSpec
 from tilegrad.errors import listing, nearest
 from tilegrad.files import Document, Where, fold, validate
 from tilegrad.ops import LOWERINGS, Family
