@@ -22,7 +22,7 @@ from tilegrad.cost import (
     tile_cost,
     unrolling,
 )
-from tilegrad.cost.spatial import fold
+from tilegrad.cost.dataflow.spatial import fold
 from tilegrad.errors import TilegradError
 from tilegrad.ops import Family
 from tilegrad.ops.core.nest import Index, Loop, LoopKind, Nest, at

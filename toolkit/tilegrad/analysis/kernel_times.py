@@ -17,8 +17,8 @@ from tilegrad.analysis.pipeline import analyze
 from tilegrad.analysis.result import Result
 from tilegrad.cost import Work, compute_cycles
 from tilegrad.cost.data_types import running_type
+from tilegrad.cost.gpu import Menu, kernel_kind, role_sizes, speed_figure
 from tilegrad.cost.loops import Floats, product_of
-from tilegrad.cost.thread_blocks import Menu, kernel_kind, role_sizes, speed_figure
 from tilegrad.errors import TilegradWarning
 from tilegrad.graph import Graph
 from tilegrad.ops import Family

@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 
 from tilegrad.accelerator.records import Datapath, Slot
 from tilegrad.cost.data_types import for_type, running_type, supports
+from tilegrad.cost.dataflow.spatial import array_cycles, unroll
+from tilegrad.cost.dataflow.temporal import product_cost
+from tilegrad.cost.gpu import best_choice
 from tilegrad.cost.lanes import lane_cost, lane_cycles
 from tilegrad.cost.loops import Product, product_of
 from tilegrad.cost.machine import Machine, machine_of
 from tilegrad.cost.records import Cost, Work
-from tilegrad.cost.spatial import array_cycles, unroll
-from tilegrad.cost.temporal import product_cost
-from tilegrad.cost.thread_blocks import best_choice
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Shape
 from tilegrad.ops import Family

@@ -9,9 +9,9 @@ import numpy as np
 
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Array
+from tilegrad.memory.backtracking import MOST_BUFFERS, improve
 from tilegrad.memory.baselines import BASELINES
 from tilegrad.memory.problem import Problem, in_sections
-from tilegrad.memory.search import MOST_BUFFERS, improve
 from tilegrad.memory.skyline import fill_skyline
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import math
 
 from tilegrad.accelerator.records import Slot, ThreadBlocks
 from tilegrad.cost import home_levels, home_slots
-from tilegrad.cost.thread_blocks import kernel_kind
+from tilegrad.cost.gpu import kernel_kind
 from tilegrad.graph import Role
 from tilegrad.ops.core.regions import volume
 from tilegrad.scheduler.planning import Plan, WavePlanner

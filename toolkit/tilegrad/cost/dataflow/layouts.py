@@ -10,9 +10,9 @@ from functools import lru_cache
 import numpy as np
 
 from tilegrad.accelerator.records import Flow, Slot
+from tilegrad.cost.dataflow.systolic import Pipelines, pipelines, spatial_elements
 from tilegrad.cost.loops import Floats, Ints, LoopRole
 from tilegrad.cost.machine import Machine
-from tilegrad.cost.systolic import Pipelines, pipelines, spatial_elements
 
 _MOST_LAYOUTS = 2000
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 
 from tilegrad.accelerator.records import Slot
-from tilegrad.cost.layouts import layouts_of
+from tilegrad.cost.dataflow.layouts import layouts_of
+from tilegrad.cost.dataflow.systolic import Pipelines, pipelines
 from tilegrad.cost.loops import LoopRole, Product, ceil_div, fastest_then_leanest, trips, working_steps
 from tilegrad.cost.machine import Machine
-from tilegrad.cost.systolic import Pipelines, pipelines
 
 _LABEL_ROLES = {
     "G": LoopRole.GROUP,

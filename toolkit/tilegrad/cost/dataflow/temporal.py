@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tilegrad.accelerator.records import Flow, Slot
+from tilegrad.cost.dataflow.orders import orders_of
+from tilegrad.cost.dataflow.spatial import array_cycles, unroll
 from tilegrad.cost.ledger import Ledger
 from tilegrad.cost.loops import Floats, Ints, LoopRole, Product, ceil_div, footprint, tile_count, working_steps
 from tilegrad.cost.machine import Machine
-from tilegrad.cost.orders import orders_of
 from tilegrad.cost.records import Cost, Work
-from tilegrad.cost.spatial import array_cycles, unroll
 
 _WAVES_TRIED = (0.5, 1, 2, 8)  # each gives the largest output tile that makes at least this many
 
