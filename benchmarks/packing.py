@@ -17,9 +17,9 @@ import numpy as np
 import pandas as pd
 
 import tilegrad as tg
-from tilegrad.analysis import bundled_workloads
 from tilegrad.memory.baselines import BASELINES
 from tilegrad.memory.problem import in_sections
+from tilegrad.workloads import bundled_workloads
 
 
 def measure(lower, upper, size, **options):

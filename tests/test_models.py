@@ -10,9 +10,9 @@ import pytest
 import tilegrad as tg
 from mac_counts import macs
 from support import shared
-from tilegrad.analysis import bundled_workloads
 from tilegrad.graph import Phase
 from tilegrad.models import build_model
+from tilegrad.workloads import bundled_workloads
 
 # As torchvision and transformers count them.
 PUBLISHED = {

@@ -4,7 +4,6 @@ from tilegrad.accelerator.edit import accelerator_fields as accelerator_fields
 from tilegrad.accelerator.edit import with_changes as with_changes
 from tilegrad.accelerator.writing import save_accelerator as save_accelerator
 from tilegrad.analysis import analyze as analyze
-from tilegrad.analysis import load_workload as load_workload
 from tilegrad.analysis import schedule as schedule
 from tilegrad.analysis import tile as tile
 from tilegrad.analysis.audit import audit as audit
@@ -49,5 +48,6 @@ from tilegrad.training import make_training as make_training
 from tilegrad.training import with_recomputation as with_recomputation
 from tilegrad.training.precision.conversion import with_precision as with_precision
 from tilegrad.widgets import Explorer as Explorer
+from tilegrad.workloads import load_workload as load_workload
 
 __version__: str

@@ -162,7 +162,7 @@ def _analyze(options: argparse.Namespace) -> None:
 
 def _list() -> None:
     from tilegrad.accelerator import bundled_accelerators
-    from tilegrad.analysis import bundled_workloads
+    from tilegrad.workloads import bundled_workloads
 
     print("Workloads:", *bundled_workloads(), sep="\n  ")
     print("Accelerators:", *bundled_accelerators(), sep="\n  ")

@@ -1,6 +1,5 @@
-"""Workloads by name, `analyze`, its tables and the audit."""
+"""The answer: `analyze`, the result that it gives, and that result's explanation."""
 
 from tilegrad.analysis.pipeline import analyze, schedule, tile
-from tilegrad.analysis.workloads import bundled_workloads, load_workload
 
-__all__ = ["analyze", "bundled_workloads", "load_workload", "schedule", "tile"]
+__all__ = ["analyze", "schedule", "tile"]

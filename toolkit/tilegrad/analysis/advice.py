@@ -15,11 +15,11 @@ from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.pipeline import Request
 from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result, trial_table
 from tilegrad.analysis.throughput import BATCH_NAMES
-from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Phase
 from tilegrad.training.precision.conversion import with_precision
+from tilegrad.workloads.loading import load_workload
 
 Settings = dict[str, str | int | None]  # by the keys of a sweep's grid
 Report = Callable[[int, int, str], None]  # trials done, trials in all, and the change that is tried next

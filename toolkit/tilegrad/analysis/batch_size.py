@@ -10,8 +10,8 @@ from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.options import size_bytes
 from tilegrad.analysis.pipeline import analyze, require_analyze_options
-from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.errors import TilegradError, TilegradWarning, nearest
+from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 _MAX_GROWTH = 64  # small batches stay on chip, so their slope says little
 _MAX_SIZE = 1 << 40

@@ -9,10 +9,10 @@ from typing import TypeVar
 import onnx
 from onnx import helper
 
-from tilegrad.analysis.workloads import load_workload
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Shape
 from tilegrad.training.precision.conversion import with_precision
+from tilegrad.workloads.loading import load_workload
 
 Outcome = TypeVar("Outcome")
 

@@ -19,7 +19,6 @@ from tilegrad.analysis.result import Result
 from tilegrad.analysis.search import OBJECTIVES, Search
 from tilegrad.analysis.tables import tabulate
 from tilegrad.analysis.trust import trust
-from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.arguments import checked_flag, checked_integer
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest, require_choice
 from tilegrad.files.stored import this_release
@@ -28,6 +27,7 @@ from tilegrad.graph import Graph, Phase
 from tilegrad.scheduler import Schedule, schedule_tiles
 from tilegrad.tiler import Strategy, Tiling, tile_graph
 from tilegrad.training import unroll_micro_batches
+from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 _Answer = TypeVar("_Answer")
 

@@ -15,8 +15,8 @@ from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.options import size_bytes
 from tilegrad.analysis.pipeline import analyze, require_analyze_options
-from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.errors import TilegradError, TilegradWarning
+from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 DEFAULT_COUNT = 6
 _TYPES = {

@@ -19,14 +19,14 @@ from typing import Any
 import numpy as np
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.analysis.recipes import is_recipe
-from tilegrad.analysis.workloads import WorkloadSource, locate_workload
 from tilegrad.errors import TilegradError
 from tilegrad.files import fold, locate_reference, read_yaml
 from tilegrad.graph import Graph
 from tilegrad.importers.fingerprint import model_digest
 from tilegrad.ops import OPERATORS
 from tilegrad.tiler.members import member_of
+from tilegrad.workloads.loading import WorkloadSource, locate_workload
+from tilegrad.workloads.recipes import is_recipe
 
 _PROSE = ("name", "notes", "description")
 # The rest of a graph follows from these, or only says where it came from.

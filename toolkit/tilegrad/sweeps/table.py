@@ -12,7 +12,6 @@ from tqdm.auto import tqdm
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.throughput import RATE_KEYS
-from tilegrad.analysis.workloads import WorkloadSource, load_workload
 from tilegrad.arguments import checked_flag, checked_integer, require_dims
 from tilegrad.errors import TilegradError
 from tilegrad.sweeps.executors import as_executor, on_executor
@@ -20,6 +19,7 @@ from tilegrad.sweeps.grids import Point, points_of
 from tilegrad.sweeps.jobs import Finished, Job, Jobs, Outcome
 from tilegrad.sweeps.processes import default_processes, on_local_processes
 from tilegrad.sweeps.store import Store
+from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 # These are columns even when no point ran.
 _SUMMARY_KEYS = (

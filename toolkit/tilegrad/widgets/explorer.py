@@ -12,7 +12,6 @@ import ipywidgets as widgets
 import tilegrad as tg
 from tilegrad.accelerator import bundled_accelerators
 from tilegrad.accelerator.scaling import PARTS
-from tilegrad.analysis import bundled_workloads
 from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, listing
@@ -30,6 +29,7 @@ from tilegrad.widgets.result_view import ResultView
 from tilegrad.widgets.saved import Content, refresh_soon
 from tilegrad.widgets.study import OPTIMIZERS, Outcome, Study
 from tilegrad.widgets.view import LABEL_STYLE, Quiet, View, button, set_class, set_shown, wrapping_row
+from tilegrad.workloads import bundled_workloads
 
 
 class Explorer(View):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilegrad.analysis.recipes import is_recipe, load_recipe, with_overrides
 from tilegrad.arguments import checked_flag, require_dims
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
@@ -15,6 +14,7 @@ from tilegrad.files import locate_or_bundled
 from tilegrad.graph import Graph
 from tilegrad.importers import load_onnx
 from tilegrad.training.simplify import cleanup
+from tilegrad.workloads.recipes import is_recipe, load_recipe, with_overrides
 
 if TYPE_CHECKING:
     from onnx import ModelProto
