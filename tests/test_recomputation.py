@@ -6,7 +6,7 @@ import pytest
 import tilegrad as tg
 from chips import chip
 from onnx_models import Model
-from tilegrad.analysis.budget import BudgetError
+from tilegrad.search.budget import BudgetError
 
 CHIP = chip(sram_bytes=4096)
 

@@ -11,10 +11,10 @@ import tilegrad as tg
 from support import ROOT
 from text_samples import FORMATS, KINDS, places
 from tilegrad.accelerator.native import schema as native_schema
-from tilegrad.analysis import mapping_schema
 from tilegrad.analysis.timings import read_timings
 from tilegrad.files import Schema, read_yaml
 from tilegrad.models import MODELS
+from tilegrad.search import mapping_schema
 from tilegrad.tiler import Pin, Tuning
 from tilegrad.workloads import recipes
 

@@ -9,9 +9,9 @@ import pytest
 import tilegrad as tg
 from chips import chip
 from support import shared
-from tilegrad.analysis.budget import BudgetError
 from tilegrad.backend.feeding import bind
 from tilegrad.importers import UnboundDimensionsError
+from tilegrad.search.budget import BudgetError
 
 CASES = [
     *("mlp_mse_1fc", "mlp_mse_2fc", "mlp_sgd", "mlp_adamw_decay_clip", "cnn", "cnn_nobn", "conv1d", "dynamic_batch"),

@@ -12,7 +12,6 @@ from tilegrad.analysis.calibration import calibrate as calibrate
 from tilegrad.analysis.calibration import kernel_residuals as kernel_residuals
 from tilegrad.analysis.comparison import compare as compare
 from tilegrad.analysis.exports import save_table as save_table
-from tilegrad.analysis.mapping import save_mapping as save_mapping
 from tilegrad.analysis.numerics import gradient_exponents as gradient_exponents
 from tilegrad.analysis.numerics import precision_errors as precision_errors
 from tilegrad.analysis.planners import compare_planners as compare_planners
@@ -37,6 +36,7 @@ from tilegrad.plots.studies import pareto_front as pareto_front
 from tilegrad.plots.studies import pareto_plot as pareto_plot
 from tilegrad.plots.tradeoffs import budget_plot as budget_plot
 from tilegrad.plots.tradeoffs import peak_plot as peak_plot
+from tilegrad.search.mapping import save_mapping as save_mapping
 from tilegrad.sweeps import sweep as sweep
 from tilegrad.training import LAMB as LAMB
 from tilegrad.training import SGD as SGD

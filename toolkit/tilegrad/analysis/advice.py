@@ -11,13 +11,13 @@ import pandas as pd
 
 from tilegrad.accelerator.edit import with_changes
 from tilegrad.accelerator.scaling import CLOCK, OFFCHIP_SIZE, PARTS, Fields, improving_factor, scaled_fields
-from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.pipeline import Request
 from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result, trial_table
 from tilegrad.analysis.throughput import BATCH_NAMES
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Phase
+from tilegrad.search.budget import BudgetError
 from tilegrad.training.precision.conversion import with_precision
 from tilegrad.workloads.loading import load_workload
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
-from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.options import size_bytes
 from tilegrad.analysis.pipeline import analyze, require_analyze_options
 from tilegrad.errors import TilegradError, TilegradWarning, nearest
+from tilegrad.search.budget import BudgetError
 from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 _MAX_GROWTH = 64  # small batches stay on chip, so their slope says little

@@ -12,11 +12,8 @@ from typing import Any, TypeVar
 
 from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.accelerator.description import described_parts
-from tilegrad.analysis.budget import Planned, within_budget
-from tilegrad.analysis.mapping import MappingSource, exported, read_mapping, with_mapping
 from tilegrad.analysis.options import size_bytes, updates_early
 from tilegrad.analysis.result import Result
-from tilegrad.analysis.search import OBJECTIVES, Search
 from tilegrad.analysis.tables import tabulate
 from tilegrad.analysis.trust import trust
 from tilegrad.arguments import checked_flag, checked_integer
@@ -25,6 +22,9 @@ from tilegrad.files.stored import this_release
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph, Phase
 from tilegrad.scheduler import Schedule, schedule_tiles
+from tilegrad.search.budget import Planned, within_budget
+from tilegrad.search.mapping import MappingSource, exported, read_mapping, with_mapping
+from tilegrad.search.strategies import OBJECTIVES, Search
 from tilegrad.tiler import Strategy, Tiling, tile_graph
 from tilegrad.training import unroll_micro_batches
 from tilegrad.workloads.loading import WorkloadSource, load_workload

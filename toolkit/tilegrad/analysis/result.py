@@ -211,7 +211,7 @@ class Result:
     @property
     def mapping(self) -> dict[str, Any]:
         """The chosen cores, splits and groups. Edit it or save it, and pass it back as `analyze(mapping=...)`."""
-        from tilegrad.analysis.mapping import exported
+        from tilegrad.search.mapping import exported
 
         if self.schedule is not None:
             return exported(self.schedule.tiling, self.step or self.schedule.tiling.graph)

@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 
 from tilegrad.accelerator.records import Core
-from tilegrad.analysis.energy import burst_joules, energy_by_component
 from tilegrad.analysis.modules import UNNAMED, graph_modules
 from tilegrad.analysis.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
 from tilegrad.analysis.result import COLUMNS, Result, column_dtype
@@ -21,6 +20,7 @@ from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops import Family
 from tilegrad.ops.core.regions import describe
 from tilegrad.scheduler import Buffer, Schedule, Task
+from tilegrad.search.energy import burst_joules, energy_by_component
 from tilegrad.tiler import Tiling
 from tilegrad.tiler.records import box_text, fused_names, tile_macs
 

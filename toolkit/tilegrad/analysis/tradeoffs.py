@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
-from tilegrad.analysis.budget import BudgetError
 from tilegrad.analysis.options import size_bytes
 from tilegrad.analysis.pipeline import analyze, require_analyze_options
 from tilegrad.errors import TilegradError, TilegradWarning
+from tilegrad.search.budget import BudgetError
 from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 DEFAULT_COUNT = 6

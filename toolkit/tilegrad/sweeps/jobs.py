@@ -12,9 +12,9 @@ import numpy as np
 from tilegrad.accelerator import Accelerator
 from tilegrad.accelerator.edit import with_changes
 from tilegrad.analysis import analyze
-from tilegrad.analysis.mapping import read_mapping
 from tilegrad.errors import TilegradError, TilegradWarning
 from tilegrad.graph import Array, Graph
+from tilegrad.search.mapping import read_mapping
 from tilegrad.sweeps.grids import OPTIONS, Point, hardware_field
 from tilegrad.sweeps.keys import graph_key, point_key, source_key
 from tilegrad.training.precision.conversion import with_precision

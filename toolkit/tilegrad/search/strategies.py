@@ -10,10 +10,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.analysis.energy import energy_by_component
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph
 from tilegrad.scheduler import Schedule, schedule_tiles
+from tilegrad.search.energy import energy_by_component
 from tilegrad.tiler import Strategy, tile_graph
 
 OBJECTIVES: dict[str, Callable[[Schedule], tuple[float, ...]]] = {

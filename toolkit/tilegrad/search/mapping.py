@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilegrad.accelerator import Accelerator
-from tilegrad.analysis.mapping_schema import MappingSpec, PinSpec, StreamEntrySpec
 from tilegrad.errors import TilegradError, nearest
 from tilegrad.files import (
     Document,
@@ -23,6 +22,7 @@ from tilegrad.files import (
     write_yaml,
 )
 from tilegrad.graph import Graph, Phase
+from tilegrad.search.mapping_schema import MappingSpec, PinSpec, StreamEntrySpec
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning
 from tilegrad.tiler.pins import DEFAULT, Pins, axis_names
 from tilegrad.tiler.updates import with_safe_updates

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilegrad.analysis.recompute_choice import Choice, Chooser
-from tilegrad.analysis.search import Search
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
 from tilegrad.scheduler import Schedule
+from tilegrad.search.recompute_choice import Choice, Chooser
+from tilegrad.search.strategies import Search
 from tilegrad.tiler import Strategy
 from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.order import issue_order
