@@ -21,7 +21,7 @@ accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assemb
 accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES sweeps.grids:POINTS
-analysis.verification:REPLAY_BYTES analysis.verification:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
+checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
 files.archives:EXPANSION analysis.stored_tables:TEXT_CHARACTERS sweeps.store:POINT_BYTES
 """
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 import tilegrad as tg
 from chips import chip
 from onnx_models import Model
-from tilegrad.replay import starting_values
+from tilegrad.checks.replay import starting_values
 from tilegrad.scheduler.planning import WavePlanner
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,6 @@ from tilegrad.accelerator.writing import save_accelerator as save_accelerator
 from tilegrad.analysis import analyze as analyze
 from tilegrad.analysis import schedule as schedule
 from tilegrad.analysis import tile as tile
-from tilegrad.analysis.audit import audit as audit
 from tilegrad.analysis.batch_size import largest_batch as largest_batch
 from tilegrad.analysis.calibration import calibrate as calibrate
 from tilegrad.analysis.calibration import kernel_residuals as kernel_residuals
@@ -19,10 +18,11 @@ from tilegrad.analysis.result import Result as Result
 from tilegrad.analysis.scratch import scratch_table as scratch_table
 from tilegrad.analysis.storage import load_result as load_result
 from tilegrad.analysis.tradeoffs import budget_curve as budget_curve
-from tilegrad.analysis.verification import verify as verify
 from tilegrad.backend import LossScale as LossScale
 from tilegrad.backend import Trainer as Trainer
 from tilegrad.backend import run as run
+from tilegrad.checks.audit import audit as audit
+from tilegrad.checks.verify import verify as verify
 from tilegrad.errors import TilegradError as TilegradError
 from tilegrad.errors import TilegradWarning as TilegradWarning
 from tilegrad.graph import Graph as Graph

@@ -8,10 +8,10 @@ import ipywidgets as widgets
 
 import tilegrad as tg
 from tilegrad.analysis.result import Result
+from tilegrad.checks.replay.samples import sample_batch
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import alert_html, text_html
-from tilegrad.replay.samples import sample_batch
 from tilegrad.widgets.latest import Latest
 from tilegrad.widgets.numerics_view import TRAINED_PRECISIONS, NumericsView
 from tilegrad.widgets.saved import Content

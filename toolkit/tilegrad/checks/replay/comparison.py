@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.backend.rounding import rounded
+from tilegrad.checks.replay.arenas import same_bits, selection
+from tilegrad.checks.replay.arithmetic import exactly
+from tilegrad.checks.replay.events import Replayed
 from tilegrad.graph import Array, DType, is_float
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.replay.arenas import same_bits, selection
-from tilegrad.replay.arithmetic import exactly
-from tilegrad.replay.events import Replayed
 from tilegrad.scheduler import Schedule, Task
 
 # The error allowed, in units of the last place of the tensor's largest value.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.cancelling import stop_if_cancelled
+from tilegrad.checks.replay.arenas import POISON, Arenas, Placement, poisoned, same_bits, selection
+from tilegrad.checks.replay.tasks import TaskRun
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, is_float
 from tilegrad.ops.core.regions import Region, whole
-from tilegrad.replay.arenas import POISON, Arenas, Placement, poisoned, same_bits, selection
-from tilegrad.replay.tasks import TaskRun
 from tilegrad.scheduler import Piece, Schedule, Task, Transfer
 
 _END, _FREE, _START = range(3)  # the order of events within a cycle

@@ -11,10 +11,10 @@ import pandas as pd
 from tilegrad.analysis.result import Result, require_result
 from tilegrad.arguments import checked_integer
 from tilegrad.backend.feeding import Batch, bind, micro_batches_of
+from tilegrad.checks.replay import Difference, Placement, Timing, compare, replay, starting_values
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Array, Graph
-from tilegrad.replay import Difference, Placement, Timing, compare, replay, starting_values
 from tilegrad.scheduler import Schedule
 from tilegrad.training import micro_batch_name
 

@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 
 from tilegrad.backend.rounding import rounded
+from tilegrad.checks.replay.arenas import NOWHERE, Arenas, poisoned, selection
+from tilegrad.checks.replay.arithmetic import exactly
 from tilegrad.graph import Array, Node, Tensor
 from tilegrad.ops import OPERATORS, Tile
 from tilegrad.ops.core.nest import Box, region_of
 from tilegrad.ops.core.regions import Region, bounds, shifted, volume
-from tilegrad.replay.arenas import NOWHERE, Arenas, poisoned, selection
-from tilegrad.replay.arithmetic import exactly
 from tilegrad.scheduler import Piece, Task
 from tilegrad.tiler.layout import Layout
 
