@@ -8,8 +8,8 @@ import pytest
 
 import tilegrad as tg
 from tilegrad.accelerator.figures import with_figures
-from tilegrad.analysis.kernel_times import KernelTimes
-from tilegrad.analysis.timings import read_timings
+from tilegrad.calibration.kernel_times import KernelTimes
+from tilegrad.calibration.timings import read_timings
 
 TRUTH = {
     "launch_s": 3e-6,

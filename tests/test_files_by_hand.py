@@ -8,8 +8,8 @@ from ruamel.yaml import YAML
 
 import tilegrad as tg
 from support import ROOT, shared
+from tilegrad.calibration.table import read_table
 from tilegrad.cli import main
-from tilegrad.files import read_table
 
 CHIP = """offchip: {size: 4 GiB, bandwidth: 25 GB/s}
 cores:

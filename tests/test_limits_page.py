@@ -13,8 +13,8 @@ ops.core.limits:FOLDING_OPERATIONS ops.core.limits:LIST_LENGTH ops.core.limits:T
 ops.core.limits:PADDING_RATIO ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
 
 files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
-files.quantities:COUNT files.quantities:SIZE_BYTES files.table:TABLE_ROWS files.table:TABLE_COLUMNS
-files.table:TABLE_CELLS files.paths:PATH_CHARACTERS
+files.quantities:COUNT files.quantities:SIZE_BYTES calibration.table:TABLE_ROWS calibration.table:TABLE_COLUMNS
+calibration.table:TABLE_CELLS files.paths:PATH_CHARACTERS
 
 accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANNELS accelerator.assembly:BUS_MEMBERS
 accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assembly:LEVELS accelerator.assembly:PORTS

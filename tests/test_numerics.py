@@ -8,7 +8,7 @@ import pytest
 
 import tilegrad as tg
 from support import ROOT
-from tilegrad.analysis.numerics import FATES, FORMATS, FormatRange
+from tilegrad.backend.numerics import FATES, FORMATS, FormatRange
 from tilegrad.widgets import NumericsView, numerics_view
 
 SMALL_GPT2 = {

@@ -11,7 +11,7 @@ import tilegrad as tg
 from support import ROOT
 from text_samples import FORMATS, KINDS, places
 from tilegrad.accelerator.native import schema as native_schema
-from tilegrad.analysis.timings import read_timings
+from tilegrad.calibration.timings import read_timings
 from tilegrad.files import Schema, read_yaml
 from tilegrad.models import MODELS
 from tilegrad.search import mapping_schema

@@ -9,7 +9,7 @@ import pytest
 
 import tilegrad as tg
 from text_samples import CORE, FORMATS, KINDS, STREAM, block_yaml, places, plain_scalar, with_value, write_neighbours
-from tilegrad.analysis.timings import read_timings
+from tilegrad.calibration.timings import read_timings
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 

@@ -7,12 +7,8 @@ from tilegrad.analysis import analyze as analyze
 from tilegrad.analysis import schedule as schedule
 from tilegrad.analysis import tile as tile
 from tilegrad.analysis.batch_size import largest_batch as largest_batch
-from tilegrad.analysis.calibration import calibrate as calibrate
-from tilegrad.analysis.calibration import kernel_residuals as kernel_residuals
 from tilegrad.analysis.comparison import compare as compare
 from tilegrad.analysis.exports import save_table as save_table
-from tilegrad.analysis.numerics import gradient_exponents as gradient_exponents
-from tilegrad.analysis.numerics import precision_errors as precision_errors
 from tilegrad.analysis.planners import compare_planners as compare_planners
 from tilegrad.analysis.result import Result as Result
 from tilegrad.analysis.scratch import scratch_table as scratch_table
@@ -21,6 +17,10 @@ from tilegrad.analysis.tradeoffs import budget_curve as budget_curve
 from tilegrad.backend import LossScale as LossScale
 from tilegrad.backend import Trainer as Trainer
 from tilegrad.backend import run as run
+from tilegrad.backend.numerics import gradient_exponents as gradient_exponents
+from tilegrad.backend.numerics import precision_errors as precision_errors
+from tilegrad.calibration.fitting import calibrate as calibrate
+from tilegrad.calibration.fitting import kernel_residuals as kernel_residuals
 from tilegrad.checks.audit import audit as audit
 from tilegrad.checks.verify import verify as verify
 from tilegrad.errors import TilegradError as TilegradError

@@ -1,4 +1,4 @@
-"""Reading the files that people write by hand: paths, YAML with line numbers, schemas, quantities and tables."""
+"""Reading the files that people write by hand: paths, YAML with line numbers, schemas and quantities."""
 
 from tilegrad.files.document import Document, Where
 from tilegrad.files.names import Spellings, fold, squeeze
@@ -31,7 +31,6 @@ from tilegrad.files.schema import (
     validate,
     without_templates,
 )
-from tilegrad.files.table import check_table_size, column_name, read_table
 from tilegrad.files.writing import write_atomically, write_yaml
 from tilegrad.files.yaml_reader import parse_yaml, read_yaml
 
@@ -51,10 +50,8 @@ __all__ = [
     "Versioned",
     "Where",
     "Whole",
-    "check_table_size",
     "checked",
     "choice",
-    "column_name",
     "fold",
     "locate",
     "locate_or_bundled",
@@ -68,7 +65,6 @@ __all__ = [
     "parse_power",
     "parse_size",
     "parse_yaml",
-    "read_table",
     "read_yaml",
     "squeeze",
     "validate",

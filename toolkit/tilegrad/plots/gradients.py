@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.numerics import FATES, FormatRange, gradient_exponents, gradient_format
 from tilegrad.arguments import checked_integer
 from tilegrad.backend import Trainer
 from tilegrad.backend.feeding import Batch
+from tilegrad.backend.numerics import FATES, FormatRange, gradient_exponents, gradient_format
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import FATE_COLOURS, frame, plain
 

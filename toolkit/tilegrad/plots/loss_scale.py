@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.numerics import gradient_format
 from tilegrad.backend import Trainer
+from tilegrad.backend.numerics import gradient_format
 from tilegrad.errors import TilegradError, listing
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import INK, RUN_COLOURS, frame, plain

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeAlias
 import ipywidgets as widgets
 import pandas as pd
 
-from tilegrad.analysis.numerics import at_precision, trainer_errors
 from tilegrad.arguments import checked_integer
 from tilegrad.backend import LossScale, Trainer
 from tilegrad.backend.feeding import Batch, require_runnable
+from tilegrad.backend.numerics import at_precision, trainer_errors
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.loss_scale import loss_scale_plot

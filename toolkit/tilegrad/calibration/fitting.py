@@ -16,9 +16,9 @@ from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerato
 from tilegrad.accelerator.figures import figures_of, with_figures
 from tilegrad.accelerator.resize import main_cores
 from tilegrad.accelerator.writing import save_accelerator
-from tilegrad.analysis.kernel_times import KernelTimes, analyze_kernel
-from tilegrad.analysis.kernels import Timing, for_each_kernel
-from tilegrad.analysis.timings import TimingSource, read_timings
+from tilegrad.calibration.kernel_times import KernelTimes, analyze_kernel
+from tilegrad.calibration.kernels import Timing, for_each_kernel
+from tilegrad.calibration.timings import TimingSource, read_timings
 from tilegrad.cost.loops import Floats
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.files import Spellings, parse_duration

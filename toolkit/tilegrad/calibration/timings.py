@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from tilegrad.analysis.kernels import Kernel, Timing
+from tilegrad.calibration.kernels import Kernel, Timing
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
 from tilegrad.files import (
     Spellings,

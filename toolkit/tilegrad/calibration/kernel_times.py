@@ -12,9 +12,9 @@ from tilegrad.accelerator import Accelerator, Datapath
 from tilegrad.accelerator.figures import with_figures
 from tilegrad.accelerator.records import KERNEL_KINDS
 from tilegrad.accelerator.resize import main_cores
-from tilegrad.analysis.kernels import Kernel, Timing, for_each_kernel
 from tilegrad.analysis.pipeline import analyze
 from tilegrad.analysis.result import Result
+from tilegrad.calibration.kernels import Kernel, Timing, for_each_kernel
 from tilegrad.cost import Work, compute_cycles
 from tilegrad.cost.data_types import running_type
 from tilegrad.cost.gpu import Menu, kernel_kind, role_sizes, speed_figure

@@ -1,0 +1,1 @@
+"""Fits an accelerator to measured kernels."""
