@@ -13,7 +13,7 @@ import pytest
 from tilegrad import TilegradError, TilegradWarning
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "tilegrad.analysis", "tilegrad.sweeps"])
+_CONTEXT.set_forkserver_preload(["pytest", "tilegrad.analysis", "tilegrad.studies.sweeps"])
 
 
 def capped(function, *arguments, seconds=10, mebibytes=1024, **keywords):

@@ -2,7 +2,7 @@ import pytest
 
 import tilegrad as tg
 from chips import chip
-from tilegrad.analysis import batch_size
+from tilegrad.studies import batch_size
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -201,7 +201,7 @@ def test_work_goes_on_after_an_interrupt(calls, tmp_path):
 
 _SLOW_SWEEP = """
 import os, sys, time, tilegrad as tg
-from tilegrad.sweeps.jobs import Job
+from tilegrad.studies.sweeps.jobs import Job
 
 def analyse_or_hang(job, analyse=Job.__call__):
     if job.options["seed"] < 2:

@@ -20,9 +20,9 @@ accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANN
 accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assembly:LEVELS accelerator.assembly:PORTS
 accelerator.native.schema:NAME_CHARACTERS
 
-scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES sweeps.grids:POINTS
+scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
 checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
-files.archives:EXPANSION analysis.stored_tables:TEXT_CHARACTERS sweeps.store:POINT_BYTES
+files.archives:EXPANSION analysis.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
 """
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import tilegrad as tg
 from support import ROOT
-from tilegrad.sweeps.jobs import Job
+from tilegrad.studies.sweeps.jobs import Job
 
 FORMATS = ROOT / "tests/data/formats"
 STORE = FORMATS / "store_v1"

@@ -18,7 +18,7 @@ from distributed import Client, LocalCluster
 import tilegrad as tg
 from capped import capped
 from onnx_models import Model
-from tilegrad.sweeps.jobs import Job
+from tilegrad.studies.sweeps.jobs import Job
 
 GRID = {"dims.batch": [1, 8, 0], "precision": ["fp32", "fp16"], "offchip.bandwidth": ["8 GB/s", "64 GB/s"]}
 LONG_GRID = {"dims.batch": list(range(1, 17))}

@@ -6,14 +6,11 @@ from tilegrad.accelerator.writing import save_accelerator as save_accelerator
 from tilegrad.analysis import analyze as analyze
 from tilegrad.analysis import schedule as schedule
 from tilegrad.analysis import tile as tile
-from tilegrad.analysis.batch_size import largest_batch as largest_batch
 from tilegrad.analysis.comparison import compare as compare
 from tilegrad.analysis.exports import save_table as save_table
-from tilegrad.analysis.planners import compare_planners as compare_planners
 from tilegrad.analysis.result import Result as Result
 from tilegrad.analysis.scratch import scratch_table as scratch_table
 from tilegrad.analysis.storage import load_result as load_result
-from tilegrad.analysis.tradeoffs import budget_curve as budget_curve
 from tilegrad.backend import LossScale as LossScale
 from tilegrad.backend import Trainer as Trainer
 from tilegrad.backend import run as run
@@ -37,7 +34,10 @@ from tilegrad.plots.studies import pareto_plot as pareto_plot
 from tilegrad.plots.tradeoffs import budget_plot as budget_plot
 from tilegrad.plots.tradeoffs import peak_plot as peak_plot
 from tilegrad.search.mapping import save_mapping as save_mapping
-from tilegrad.sweeps import sweep as sweep
+from tilegrad.studies.batch_size import largest_batch as largest_batch
+from tilegrad.studies.planners import compare_planners as compare_planners
+from tilegrad.studies.sweeps import sweep as sweep
+from tilegrad.studies.tradeoffs import budget_curve as budget_curve
 from tilegrad.training import LAMB as LAMB
 from tilegrad.training import SGD as SGD
 from tilegrad.training import Adam as Adam

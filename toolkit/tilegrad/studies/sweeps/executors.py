@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from typing import Any
 
 from tilegrad.errors import TilegradError
-from tilegrad.sweeps.jobs import Finished, Job, Outcome, failed
+from tilegrad.studies.sweeps.jobs import Finished, Job, Outcome, failed
 
 _MOST_IN_FLIGHT = 1024
 

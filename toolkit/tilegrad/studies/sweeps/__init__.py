@@ -1,5 +1,5 @@
 """What-if studies over a grid of dimensions, precisions, options and hardware fields."""
 
-from tilegrad.sweeps.table import sweep
+from tilegrad.studies.sweeps.table import sweep
 
 __all__ = ["sweep"]

@@ -10,8 +10,8 @@ from tilegrad.analysis.storage import StoredSummary
 from tilegrad.errors import TilegradWarning, listing
 from tilegrad.files.stored import DamagedError, Format, Header, this_release
 from tilegrad.files.writing import made_folder, write_atomically
-from tilegrad.sweeps.grids import Point
-from tilegrad.sweeps.jobs import Outcome
+from tilegrad.studies.sweeps.grids import Point
+from tilegrad.studies.sweeps.jobs import Outcome
 
 SWEEP_POINT = Format("tilegrad sweep point", 2, "tg.sweep")
 MAX_POINT_BYTES = 1 << 20

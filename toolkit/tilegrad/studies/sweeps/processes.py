@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from tilegrad.sweeps.jobs import Finished, Job, failed
+from tilegrad.studies.sweeps.jobs import Finished, Job, failed
 
 
 def default_processes() -> int:

@@ -14,11 +14,11 @@ from tilegrad.accelerator import AcceleratorSource, load_accelerator
 from tilegrad.analysis.throughput import RATE_KEYS
 from tilegrad.arguments import checked_flag, checked_integer, require_dims
 from tilegrad.errors import TilegradError
-from tilegrad.sweeps.executors import as_executor, on_executor
-from tilegrad.sweeps.grids import Point, points_of
-from tilegrad.sweeps.jobs import Finished, Job, Jobs, Outcome
-from tilegrad.sweeps.processes import default_processes, on_local_processes
-from tilegrad.sweeps.store import Store
+from tilegrad.studies.sweeps.executors import as_executor, on_executor
+from tilegrad.studies.sweeps.grids import Point, points_of
+from tilegrad.studies.sweeps.jobs import Finished, Job, Jobs, Outcome
+from tilegrad.studies.sweeps.processes import default_processes, on_local_processes
+from tilegrad.studies.sweeps.store import Store
 from tilegrad.workloads.loading import WorkloadSource, load_workload
 
 # These are columns even when no point ran.

@@ -15,8 +15,8 @@ from tilegrad.analysis import analyze
 from tilegrad.errors import TilegradError, TilegradWarning
 from tilegrad.graph import Array, Graph
 from tilegrad.search.mapping import read_mapping
-from tilegrad.sweeps.grids import OPTIONS, Point, hardware_field
-from tilegrad.sweeps.keys import graph_key, point_key, source_key
+from tilegrad.studies.sweeps.grids import OPTIONS, Point, hardware_field
+from tilegrad.studies.sweeps.keys import graph_key, point_key, source_key
 from tilegrad.training.precision.conversion import with_precision
 from tilegrad.workloads import load_workload
 from tilegrad.workloads.loading import WorkloadSource

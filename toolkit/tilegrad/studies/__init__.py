@@ -1,0 +1,1 @@
+"""Many answers: whatever analyses more than once, or compares."""
