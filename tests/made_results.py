@@ -5,7 +5,8 @@ from dataclasses import replace
 import pandas as pd
 from onnx import TensorProto, helper, save
 
-from tilegrad.analysis.result import COLUMNS, Result
+from tilegrad.analysis.result import Result
+from tilegrad.results.tables import COLUMNS
 
 _ROWS = {
     "operators": [

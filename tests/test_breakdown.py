@@ -12,8 +12,8 @@ from chips import chip
 from made_results import empty_result, small_result
 from onnx_models import Model
 from support import ROOT, shared
-from tilegrad.analysis.breakdown import KEYS, TIME_PARTS
-from tilegrad.analysis.modules import UNNAMED, graph_modules, module_by_name
+from tilegrad.results.breakdown import KEYS, TIME_PARTS
+from tilegrad.results.modules import UNNAMED, graph_modules, module_by_name
 from tilegrad.training import unroll_micro_batches
 from training_models import gpt2_recipe, mlp_recipe
 

@@ -7,8 +7,8 @@ import pytest
 import tilegrad as tg
 from chips import chip
 from onnx_models import Model
-from tilegrad.analysis.waiting import Waits
 from tilegrad.plots.rooflines import roofline_points
+from tilegrad.results.waits import Waits
 from training_models import gpt2_recipe, mlp_recipe
 
 

@@ -22,7 +22,7 @@ accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
 checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
-files.archives:EXPANSION analysis.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
+files.archives:EXPANSION results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
 """
 
 

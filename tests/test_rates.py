@@ -11,8 +11,8 @@ from chips import chip
 from made_results import save_symbolic_product
 from onnx_models import Model
 from support import ROOT, shared
-from tilegrad.analysis.throughput import RATE_KEYS, samples_per_step, tokens_per_step
 from tilegrad.cli import main
+from tilegrad.results.throughput import RATE_KEYS, samples_per_step, tokens_per_step
 from training_models import gpt2_recipe, mlp_recipe
 
 FORMATS = ROOT / "tests/data/formats"

@@ -13,8 +13,8 @@ from archives import members_of, rewrite
 from capped import capped
 from made_results import small_result
 from onnx_models import Model
-from tilegrad.analysis.result import COLUMNS
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
+from tilegrad.results.tables import COLUMNS
 
 
 @pytest.mark.parametrize(

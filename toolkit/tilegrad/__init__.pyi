@@ -6,11 +6,8 @@ from tilegrad.accelerator.writing import save_accelerator as save_accelerator
 from tilegrad.analysis import analyze as analyze
 from tilegrad.analysis import schedule as schedule
 from tilegrad.analysis import tile as tile
-from tilegrad.analysis.comparison import compare as compare
-from tilegrad.analysis.exports import save_table as save_table
 from tilegrad.analysis.result import Result as Result
-from tilegrad.analysis.scratch import scratch_table as scratch_table
-from tilegrad.analysis.storage import load_result as load_result
+from tilegrad.analysis.result import load_result as load_result
 from tilegrad.backend import LossScale as LossScale
 from tilegrad.backend import Trainer as Trainer
 from tilegrad.backend import run as run
@@ -33,6 +30,9 @@ from tilegrad.plots.studies import pareto_front as pareto_front
 from tilegrad.plots.studies import pareto_plot as pareto_plot
 from tilegrad.plots.tradeoffs import budget_plot as budget_plot
 from tilegrad.plots.tradeoffs import peak_plot as peak_plot
+from tilegrad.results.comparison import compare as compare
+from tilegrad.results.exports import save_table as save_table
+from tilegrad.results.scratch import scratch_table as scratch_table
 from tilegrad.search.mapping import save_mapping as save_mapping
 from tilegrad.studies.batch_size import largest_batch as largest_batch
 from tilegrad.studies.planners import compare_planners as compare_planners

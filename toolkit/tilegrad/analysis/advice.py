@@ -11,12 +11,12 @@ import pandas as pd
 
 from tilegrad.accelerator.edit import with_changes
 from tilegrad.accelerator.scaling import CLOCK, OFFCHIP_SIZE, PARTS, Fields, improving_factor, scaled_fields
-from tilegrad.analysis.pipeline import Request
-from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Result, trial_table
-from tilegrad.analysis.throughput import BATCH_NAMES
+from tilegrad.analysis.request import Request
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Phase
+from tilegrad.results.tables import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Tables, trial_table
+from tilegrad.results.throughput import BATCH_NAMES
 from tilegrad.search.budget import BudgetError
 from tilegrad.training.precision.conversion import with_precision
 from tilegrad.workloads.loading import load_workload
@@ -33,7 +33,7 @@ def unheard(_done: int, _count: int, _change: str) -> None:
 class Adviser:
     """The unchanged step is analysed again too, at the trials' effort, so that only the change differs."""
 
-    def __init__(self, request: Request, result: Result) -> None:
+    def __init__(self, request: Request, result: Tables) -> None:
         self._request = replace(request, effort="quick")
         self._doublings = dict(_doublings(request))
         self._step_changes = dict(_step_changes(request, result))
@@ -96,7 +96,7 @@ def _doublings(request: Request) -> Iterator[tuple[str, Fields]]:
             yield part.phrase, fields
 
 
-def _step_changes(request: Request, result: Result) -> Iterator[tuple[str, Settings]]:
+def _step_changes(request: Request, result: Tables) -> Iterator[tuple[str, Settings]]:
     step, summary = request.step, result.summary
     if step.precision in ("fp32", "tf32"):
         rates = {name for core in request.chip.cores for name, _ in core.datapath.rates}

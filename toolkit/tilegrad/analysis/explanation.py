@@ -10,15 +10,15 @@ import pandas as pd
 
 from tilegrad.accelerator import scaling as parts
 from tilegrad.analysis.advice import Adviser, Report, unheard
-from tilegrad.analysis.bottleneck import CAUSES, cause_text, causes
-from tilegrad.analysis.result import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Advice, Result
-from tilegrad.analysis.waiting import Waits
+from tilegrad.analysis.request import Request
 from tilegrad.formatting import format_bytes, format_count, format_seconds
+from tilegrad.results.bottleneck import CAUSES, cause_text, causes
+from tilegrad.results.tables import STEP_TRIAL_COLUMNS, TRIAL_COLUMNS, Advice, Tables
+from tilegrad.results.utilisation import utilisation
+from tilegrad.results.waits import Waits
 
 LEAST_SPEEDUP = 1.02  # less is within what the search varies by
 _BOUNDING_SHARE, _NAMED_SHARE = 0.5, 0.2  # of the critical path
-# Ties go to the first, so a memory comes before its bus.
-_KINDS = ("core", "launches", "port", "read port", "write port", "link", "core memories")
 # The doublings that relieve each cause.
 _REMEDIES = {
     "launches": (parts.LAUNCHES,),
@@ -31,34 +31,6 @@ _REMEDIES = {
 }
 
 
-def utilisation(result: Result) -> pd.DataFrame:
-    """Cores, links and memory ports, busiest first. `busy_cycles` is work at the full rate, and `share` its part of
-    the step; `held_cycles` also has the time that a core waits on its streams, or a link on something slower.
-
-    >>> import tilegrad as tg
-    >>> bool(utilisation(tg.analyze("mlp", "edge_npu")).share.between(0, 1).all())
-    True
-    """
-    rows: list[tuple[object, str, float, float]] = []
-    for core, tasks in result.tasks.groupby("core", sort=False):
-        rows.append((core, "core", tasks.compute_cycles.sum(), (tasks.end_cycle - tasks.start_cycle).sum()))
-        if "stall_cycles" in tasks and (stalled := tasks.stall_cycles.sum()) >= 1:
-            rows.append((core, "core memories", stalled, stalled))
-        if "launch_cycles" in tasks and (launching := tasks.launch_cycles.sum()):
-            rows.append((core, "launches", launching, launching))
-    for link, rate in result.channels[["link", "bytes_per_cycle"]].to_numpy().tolist():
-        bursts = result.transfers[result.transfers.link == link]
-        rows.append((link, "link", bursts.size_bytes.sum() / rate, (bursts.end_cycle - bursts.start_cycle).sum()))
-    for memory in result.memories.to_dict("records") if "single_port" in result.memories else ():
-        reads, writes = memory["read_cycles"], memory["write_cycles"]
-        ports = {"port": reads + writes} if memory["single_port"] else {"read port": reads, "write port": writes}
-        rows += [(memory["memory"], kind, cycles, cycles) for kind, cycles in ports.items()]
-    rows.sort(key=lambda row: (-round(row[2]), _KINDS.index(row[1]), str(row[0])))
-    table = pd.DataFrame(rows, columns=["resource", "kind", "busy_cycles", "held_cycles"])
-    # A load ahead of its task takes no turn at a private memory's port, so a port can be asked for over a whole step.
-    return table.assign(share=(table.busy_cycles / max(result.summary["latency_cycles"], 1)).clip(upper=1))
-
-
 class Explanation:
     """Why a step takes as long as it does. The advice takes further analyses, which run when it is first used.
 
@@ -68,10 +40,11 @@ class Explanation:
     True
     """
 
-    def __init__(self, result: Result, known: Advice) -> None:
+    def __init__(self, result: Tables, request: Request | None, known: Advice) -> None:
         self._known = {key: value for key, value in known._asdict().items() if value is not None}
         vars(self).update(self._known)
         self.result = result
+        self._adviser = None if request is None or result.schedule is None else Adviser(request, result)
         self.utilisation = utilisation(result)
         self.critical_path = Waits(result).critical_path()
         self.causes = causes(result, self.critical_path, self.utilisation)
@@ -185,11 +158,6 @@ class Explanation:
     def sentences(self) -> list[str]:
         advice = self.measure(unheard) if self._main else []
         return [*self.findings(), *advice]
-
-    @cached_property
-    def _adviser(self) -> Adviser | None:
-        request = self.result._request
-        return None if request is None or self.result.schedule is None else Adviser(request, self.result)
 
     def _reconciled(self, best_speedup: float) -> str:
         """A trial schedules the step anew, so it can find a gain that this schedule does not show."""

@@ -1,88 +1,32 @@
-"""What an analysis gives back: a summary and tables. Times are whole cycles and intervals are half-open."""
+"""The result that people hold: its tables, and a method for each thing that can be made of them."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from tilegrad.analysis.headlines import headlines
+from tilegrad.analysis.explanation import Explanation
+from tilegrad.analysis.request import Request
 from tilegrad.errors import TilegradError
+from tilegrad.results.breakdown import breakdown
+from tilegrad.results.exports import write_tables, write_trace
+from tilegrad.results.headlines import headlines
+from tilegrad.results.occupancy import live_at
+from tilegrad.results.storage import read_result, write_result
+from tilegrad.results.tables import Saved, Tables
+from tilegrad.search.mapping import exported
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from tilegrad.analysis.explanation import Explanation
-    from tilegrad.analysis.pipeline import Request
-    from tilegrad.graph import Graph
-    from tilegrad.scheduler import Schedule
-
-_COLUMN_NAMES = {
-    "operators": "node op_type phase macs cycles energy_j group",
-    "tasks": "task node op_type phase core start_cycle end_cycle macs fused tile sub_tiles loop_nest compute_cycles "
-    "energy_j peak_macs_per_cycle",
-    "dependencies": "producer consumer",
-    "transfers": "transfer tensor link size_bytes start_cycle end_cycle source target phase kind hop streamed task "
-    "source_buffer target_buffer",
-    "buffers": "buffer tensor role memory offset_bytes size_bytes start_cycle end_cycle region",
-    "memories": "memory capacity_bytes peak_bytes offchip",
-    "channels": "link bytes_per_cycle",
-    "accesses": "task buffer writes",
-    "energy": "component kind energy_j",
-}
-# Each table of a result, with the columns that it has at least.
-COLUMNS = {table: tuple(names.split()) for table, names in _COLUMN_NAMES.items()}
-TRIAL_COLUMNS = ["change", "latency_cycles", "speedup", "fields", "error"]
-STEP_TRIAL_COLUMNS = ["change", "latency_s", "speedup", "peak_memory_bytes", "fits", "settings", "error"]
-_TEXT = (
-    "node op_type phase group core fused tile loop_nest tensor link source target kind role memory region component "
-    "module"
-)
-_FRACTIONS = (
-    "cycles energy_j compute_cycles peak_macs_per_cycle bytes_per_cycle stall_cycles vector_cycles read_cycles "
-    "write_cycles"
-)
-_FLAGS = "streamed offchip writes single_port"
-_DTYPES = {
-    column: dtype
-    for dtype, columns in (("str", _TEXT), ("float64", _FRACTIONS), ("bool", _FLAGS))
-    for column in columns.split()
-}
-
-
-def column_dtype(column: str) -> str:
-    """A column's name decides its type, in any table."""
-    return _DTYPES.get(column, "int64")
-
-
-def trial_table(rows: list[tuple[object, ...]], columns: list[str]) -> pd.DataFrame:
-    """The last column is the error, which is None for a trial that ran."""
-    table = pd.DataFrame(rows, columns=columns).astype({"speedup": "float64"})
-    return table.assign(error=pd.Series([row[-1] for row in rows], dtype=object))
-
-
-class Advice(NamedTuple):
-    """The attributes of an explanation that take further analyses. One that was not worked out is None."""
-
-    advice: str | None = None
-    trials: pd.DataFrame | None = None
-    step_trials: pd.DataFrame | None = None
-
-
-class Saved(NamedTuple):
-    """What was worked out from a schedule before the result went to a file."""
-
-    mapping: dict[str, Any] | None = None
-    advice: Advice = Advice()
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Tables):
     """The cost of one step of a workload on an accelerator.
 
     >>> import tilegrad as tg
@@ -91,25 +35,6 @@ class Result:
     True
     """
 
-    workload: str
-    accelerator: str
-    summary: Mapping[str, Any]
-    operators: pd.DataFrame
-    tasks: pd.DataFrame
-    dependencies: pd.DataFrame
-    transfers: pd.DataFrame
-    buffers: pd.DataFrame
-    memories: pd.DataFrame
-    channels: pd.DataFrame
-    accesses: pd.DataFrame
-    energy: pd.DataFrame
-    notes: tuple[str, ...] = ()
-    removed: tuple[str, ...] = ()  # nodes whose results reach no output or state update
-    # A result read from a file has neither of these.
-    schedule: Schedule | None = None  # for `verify`; its contents may change in any release
-    step: Graph | None = None  # the graph that was costed, with the recomputation chosen for a budget
-    settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)  # dimensions, precision, options, version
-    trust: str = field(default="", kw_only=True)  # whether this hardware was ever scored against measurements
     _request: Request | None = field(default=None, kw_only=True)
     _saved: Saved = field(default_factory=Saved, kw_only=True)
     _explanations: list[Explanation] = field(default_factory=list, init=False)  # at most one; `save` keeps its advice
@@ -124,8 +49,6 @@ class Result:
         >>> sorted(tg.analyze("mlp", "edge_npu").breakdown("phase").index)
         ['backward', 'forward', 'optimizer']
         """
-        from tilegrad.analysis.breakdown import breakdown
-
         return breakdown(self, by, depth)
 
     def gantt(self, window: tuple[float, float] | None = None, *, by: str = "phase", find: str = "") -> Figure:
@@ -160,16 +83,12 @@ class Result:
 
     def live_at(self, cycle: float | None = None, memory: str | None = None) -> pd.DataFrame:
         """The buffers live at a cycle, largest first. The defaults are the off-chip memory and its fullest cycle."""
-        from tilegrad.analysis.occupancy import live_at
-
         return live_at(self, cycle, memory)
 
     def explain(self) -> Explanation:
         """What bounds the step, its critical path, and the changes that would help most."""
-        from tilegrad.analysis.explanation import Explanation
-
         if not self._explanations:
-            self._explanations.append(Explanation(self, self._saved.advice))
+            self._explanations.append(Explanation(self, self._request, self._saved.advice))
         return self._explanations[0]
 
     def roofline(self) -> Figure:
@@ -192,36 +111,26 @@ class Result:
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the tasks and transfers as a Chrome trace, for Perfetto."""
-        from tilegrad.analysis.exports import write_trace
-
         return write_trace(self, path)
 
     def save_tables(self, folder: str | os.PathLike[str], format: str = "csv") -> list[Path]:
         """Write the summary and each table to a folder, as "csv" or "parquet"."""
-        from tilegrad.analysis.exports import write_tables
-
         return write_tables(self, folder, format)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the summary, tables and mapping to one file, which `tilegrad.load_result` reads."""
-        from tilegrad.analysis.storage import save_result
-
-        return save_result(self, path)
+        mapping = self._saved.mapping if self.schedule is None else self.mapping
+        advice = self._explanations[0].measured() if self._explanations else self._saved.advice
+        return write_result(self, Saved(mapping, advice), path)
 
     @property
     def mapping(self) -> dict[str, Any]:
         """The chosen cores, splits and groups. Edit it or save it, and pass it back as `analyze(mapping=...)`."""
-        from tilegrad.search.mapping import exported
-
         if self.schedule is not None:
             return exported(self.schedule.tiling, self.step or self.schedule.tiling.graph)
         if self._saved.mapping is None:
             raise TilegradError(f"{self.title} has its tables but no mapping. Analyse the step again.")
         return deepcopy(self._saved.mapping)
-
-    @property
-    def title(self) -> str:
-        return f"{self.workload} on {self.accelerator}"
 
     def headlines(self) -> list[tuple[str, str, str]]:
         """The summary for people: a label, a figure and its context."""
@@ -241,11 +150,18 @@ class Result:
         return summary_html(self)
 
 
-def measured_advice(result: Result) -> Advice:
-    """What is known of the advice. It takes several analyses, so this never works any out."""
-    return result._explanations[0].measured() if result._explanations else result._saved.advice
+def answer(request: Request, progress: bool = False) -> Result:
+    """`analyze` with its arguments loaded. Findings go to the result's notes, with no warning."""
+    return Result(**vars(request.run(progress)), _request=request.detached())
 
 
-def require_result(caller: str, result: object) -> None:
-    if not isinstance(result, Result):
-        raise TilegradError(f"{caller} takes what tilegrad.analyze returns, not a {type(result).__name__}.")
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Read what `Result.save` wrote. The file holds no graph, so `step` is None and `verify` refuses it.
+
+    >>> import tilegrad as tg
+    >>> result = tg.analyze("mlp", "edge_npu")
+    >>> tg.load_result(result.save("mlp.result")).tasks.equals(result.tasks)
+    True
+    """
+    tables, saved = read_result(path)
+    return Result(**vars(tables), _saved=saved)

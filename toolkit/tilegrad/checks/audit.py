@@ -10,8 +10,8 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import COLUMNS, Result, require_result
 from tilegrad.errors import listing
+from tilegrad.results.tables import COLUMNS, Tables, require_result
 
 _SHOWN_PER_RULE = 20
 _ROUNDING = 1 + 1e-9  # rates are floats
@@ -26,7 +26,7 @@ _TRANSFER = "transfer {transfer} ({tensor}) on [{start_cycle:,}, {end_cycle:,})"
 _BUFFER = "buffer {buffer} ({tensor}) on [{start_cycle:,}, {end_cycle:,})"
 
 
-def audit(result: Result) -> list[str]:
+def audit(result: Tables) -> list[str]:
     """The ways in which a result's schedule is illegal or its summary is untrue. Empty for a legal schedule.
 
     Each entry starts with the rule and names the offender. A rule lists its first 20 offenders and counts the rest.
@@ -80,7 +80,7 @@ def _total(column: pd.Series[int]) -> int:
     return sum(column.tolist())  # Python's integers do not overflow
 
 
-def _malformed(result: Result) -> Iterator[str]:
+def _malformed(result: Tables) -> Iterator[str]:
     for key in _SUMMARY_KEYS:
         value = result.summary.get(key)
         if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
@@ -109,7 +109,7 @@ def _number_or_nan(value: object) -> float:
     return float(value) if isinstance(value, Real) else math.nan
 
 
-def _dangling(result: Result) -> Iterator[str]:
+def _dangling(result: Tables) -> Iterator[str]:
     tasks, transfers, buffers = result.tasks, result.transfers, result.buffers
     keys = {"task": tasks, "buffer": buffers, "memory": result.memories, "link": result.channels}
     for key, table in keys.items():
@@ -139,7 +139,7 @@ def _dangling(result: Result) -> Iterator[str]:
         yield f"malformed: {count} memories are off chip, not one"
 
 
-def _shared_resources(result: Result) -> Iterator[str]:
+def _shared_resources(result: Tables) -> Iterator[str]:
     for table, resource, who in ((result.tasks, "core", _TASK), (result.transfers, "link", _TRANSFER)):
         rows = table[table.end_cycle > table.start_cycle].sort_values([resource, "start_cycle", "end_cycle"])
         clashes, holders = [], []
@@ -160,7 +160,7 @@ def _pairs(rows: pd.DataFrame, firsts: list[int], seconds: list[int]) -> pd.Data
     return pd.concat([side.reset_index(drop=True) for side in sides], axis=1)
 
 
-def _order(result: Result) -> Iterator[str]:
+def _order(result: Tables) -> Iterator[str]:
     for table, who in ((result.tasks, _TASK), (result.transfers, _TRANSFER), (result.buffers, _BUFFER)):
         yield from _report("reversed", table[table.end_cycle < table.start_cycle], f"{who} ends before it starts")
     tasks = result.tasks[["task", "node", "start_cycle", "end_cycle"]]
@@ -182,7 +182,7 @@ def _spans(transfers: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     return transfers.astype({"tensor": object}).groupby(keys, as_index=False).agg(columns)
 
 
-def _speeds(result: Result) -> Iterator[str]:
+def _speeds(result: Tables) -> Iterator[str]:
     rows = _join(result.transfers, "link", result.channels, "link")
     fast = rows[rows.size_bytes > (rows.end_cycle - rows.start_cycle) * rows.other_bytes_per_cycle * _ROUNDING]
     template = f"{_TRANSFER} moves {{size_bytes:,}} B; {{link}} carries {{other_bytes_per_cycle:g}} B a cycle"
@@ -194,7 +194,7 @@ def _speeds(result: Result) -> Iterator[str]:
     )
 
 
-def _placement(result: Result) -> Iterator[str]:
+def _placement(result: Tables) -> Iterator[str]:
     buffers = _join(result.buffers, "memory", result.memories, "memory")
     buffers = buffers.assign(top_bytes=buffers.offset_bytes + buffers.size_bytes)
     placed = f"{_BUFFER} at [{{offset_bytes:,}}, {{top_bytes:,}})"
@@ -238,14 +238,14 @@ def _collisions(buffers: pd.DataFrame) -> pd.DataFrame:
     return _pairs(buffers, intruders, owners)
 
 
-def _accesses(result: Result) -> pd.DataFrame:
+def _accesses(result: Tables) -> pd.DataFrame:
     """Each access with its task's name and times."""
     tasks = result.tasks[["task", "node", "start_cycle", "end_cycle"]]
     joined = _join(result.accesses[["task", "buffer", "writes"]], "task", tasks, "task").drop(columns="other_task")
     return joined.rename(columns=lambda column: column.removeprefix("other_")).astype({"writes": bool})
 
 
-def _lifetimes(result: Result) -> Iterator[str]:
+def _lifetimes(result: Tables) -> Iterator[str]:
     buffers = result.buffers[["buffer", "tensor", "start_cycle", "end_cycle"]]
     stray = _outside_other(_join(_accesses(result), "buffer", buffers, "buffer"))
     yield from _report("lifetime", stray, f"{_TASK} uses {_other(_BUFFER)} outside its lifetime")
@@ -258,7 +258,7 @@ def _lifetimes(result: Result) -> Iterator[str]:
         yield from _report("lifetime", stray, f"{_TRANSFER} {verb} {_other(_BUFFER)} outside its lifetime")
 
 
-def _readiness(result: Result) -> Iterator[str]:
+def _readiness(result: Tables) -> Iterator[str]:
     """On-chip data is used only once it is there. An off-chip buffer is filled and read piece by piece."""
     onchip_memories = result.memories.memory[~result.memories.offchip.astype(bool)]
     onchip = result.buffers.buffer[result.buffers.memory.isin(onchip_memories)]
@@ -276,7 +276,7 @@ def _readiness(result: Result) -> Iterator[str]:
     yield from _report("unfilled", sends[sends.start_cycle < sends.other_end_cycle], template)
 
 
-def _with_all_targets(transfers: pd.DataFrame, result: Result) -> pd.DataFrame:
+def _with_all_targets(transfers: pd.DataFrame, result: Tables) -> pd.DataFrame:
     """A multicast names its first buffer only. The others hold the same region, in its other targets, at that time."""
     casts = transfers[~transfers.target.isin(result.memories.memory)]
     if casts.empty:
@@ -298,13 +298,13 @@ def _with_all_targets(transfers: pd.DataFrame, result: Result) -> pd.DataFrame:
     return pd.concat([transfers, others])
 
 
-def _streams(result: Result) -> Iterator[str]:
+def _streams(result: Tables) -> Iterator[str]:
     streams = result.transfers[result.transfers.streamed.astype(bool)]
     stray = _outside_other(_join(streams, "task", result.tasks[["task", "node", "start_cycle", "end_cycle"]], "task"))
     yield from _report("stream", stray, f"{_TRANSFER} runs outside its {_other(_TASK)}")
 
 
-def _totals(result: Result) -> Iterator[str]:
+def _totals(result: Tables) -> Iterator[str]:
     summary, tasks, transfers = result.summary, result.tasks, result.transfers
     task_macs, operator_macs = _total(tasks.macs), _total(result.operators.macs)
     if task_macs != operator_macs:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result, require_result
 from tilegrad.arguments import checked_integer
 from tilegrad.backend.feeding import Batch, bind, micro_batches_of
 from tilegrad.checks.replay import Difference, Placement, Timing, compare, replay, starting_values
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Array, Graph
+from tilegrad.results.tables import Tables, require_result
 from tilegrad.scheduler import Schedule
 from tilegrad.training import micro_batch_name
 
@@ -39,7 +39,7 @@ class Verification:
         return self.message
 
 
-def verify(result: Result, batch: Batch | Sequence[Batch] | None = None, *, seed: int = 0) -> Verification:
+def verify(result: Tables, batch: Batch | Sequence[Batch] | None = None, *, seed: int = 0) -> Verification:
     """Run the schedule itself and compare every tensor that it stores with the untiled graph.
 
     Inputs and weights that are not given or stored get seeded values.
@@ -84,7 +84,7 @@ def _when(difference: Difference, timing: Timing, disturbed: set[int]) -> tuple[
     return difference.lost, end_cycle - 0.5 if number in disturbed else start_cycle, number
 
 
-def _runnable(result: Result) -> Schedule:
+def _runnable(result: Tables) -> Schedule:
     require_result("verify", result)
     schedule = result.schedule
     if not isinstance(schedule, Schedule):
@@ -108,7 +108,7 @@ def _runnable(result: Result) -> Schedule:
     return schedule
 
 
-def _checked_batch(result: Result, graph: Graph, batch: Batch | Sequence[Batch] | None) -> dict[str, Array]:
+def _checked_batch(result: Tables, graph: Graph, batch: Batch | Sequence[Batch] | None) -> dict[str, Array]:
     """Stored tensors may be given too. A step that accumulates takes a list of micro-batches, or one for them all."""
     if batch is None:
         return {}
@@ -133,7 +133,7 @@ def _checked_batch(result: Result, graph: Graph, batch: Batch | Sequence[Batch] 
     return given
 
 
-def _timing(result: Result) -> Timing:
+def _timing(result: Tables) -> Timing:
     def spans(table: pd.DataFrame, key: str) -> dict[int, tuple[int, int]]:
         joined = table.groupby(key).agg({"start_cycle": "min", "end_cycle": "max"})
         return dict(zip(joined.index.tolist(), map(tuple, joined.to_numpy().tolist()), strict=True))

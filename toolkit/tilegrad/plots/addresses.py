@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.occupancy import buffers_in, memory_record
-from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
 from tilegrad.plots.arguments import time_window
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, in_palette_order, plain, time_frame
 from tilegrad.plots.timeline import MAX_BARS
+from tilegrad.results.occupancy import buffers_in, memory_record
+from tilegrad.results.tables import Tables
 
 _EDGES = ["start_cycle", "end_cycle", "offset_bytes", "top_bytes"]
 
 
-def address_map(result: Result, memory: str | None = None, window: Window | None = None) -> go.Figure:
+def address_map(result: Tables, memory: str | None = None, window: Window | None = None) -> go.Figure:
     """Each buffer as a rectangle over its cycles and addresses, coloured by role. The rest is free.
 
     Merged blocks are paler where they are partly free.
@@ -55,7 +55,7 @@ def address_map(result: Result, memory: str | None = None, window: Window | None
 
 
 def address_blocks(
-    result: Result, memory: str | None = None, window: Window | None = None, max_blocks: int = MAX_BARS
+    result: Tables, memory: str | None = None, window: Window | None = None, max_blocks: int = MAX_BARS
 ) -> pd.DataFrame:
     """The rectangles in a window: at most `max_blocks`, or one a role if there are more roles than that.
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.plots.style import Window
+from tilegrad.results.tables import Tables
 
 
-def time_window(result: Result, window: Window | None) -> Window:
+def time_window(result: Tables, window: Window | None) -> Window:
     """The cycles to draw: the whole step unless a window is given."""
     if window is None:
         return 0, max(result.summary["latency_cycles"], 1)

@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tilegrad.analysis.breakdown import operator_modules, transfer_owners
-from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.plots.modules import joined_repeats
 from tilegrad.plots.style import CATEGORY_COLOURS, GREY, PHASE_COLOURS
+from tilegrad.results.breakdown import operator_modules, transfer_owners
+from tilegrad.results.tables import Tables
 
 COLOURINGS = ("phase", "module", "op_type")
 OTHER = "other"
 _LARGEST_SHARE = 0.6  # modules are cut finer until none has more of the tasks' time
 
 
-def categories(result: Result, by: str) -> tuple[list[str], dict[str, str]]:
+def categories(result: Tables, by: str) -> tuple[list[str], dict[str, str]]:
     """The category of each task and then of each transfer, and the categories' colours. A transfer follows its task."""
     require_choice("by", by, COLOURINGS)
     tasks = result.tasks.reset_index(drop=True)
@@ -32,7 +32,7 @@ def categories(result: Result, by: str) -> tuple[list[str], dict[str, str]]:
     return [*kept, *kept[transfer_owners(result)]], {**colours, OTHER: GREY}
 
 
-def _modules(result: Result, tasks: pd.DataFrame, cycles: pd.Series[int]) -> pd.Series[str]:
+def _modules(result: Tables, tasks: pd.DataFrame, cycles: pd.Series[int]) -> pd.Series[str]:
     paths = dict(zip(result.operators.node, joined_repeats(operator_modules(result)).str.split("."), strict=True))
     for depth in range(1, max(map(len, paths.values())) + 1):
         names = tasks.node.map({node: ".".join(path[:depth]) for node, path in paths.items()})
@@ -41,7 +41,7 @@ def _modules(result: Result, tasks: pd.DataFrame, cycles: pd.Series[int]) -> pd.
     return names
 
 
-def matches(result: Result, text: str) -> NDArray[np.bool_]:
+def matches(result: Tables, text: str) -> NDArray[np.bool_]:
     """For each task and transfer, whether a name, type or module holds the text. A transfer follows its task."""
     if not isinstance(text, str):
         raise TilegradError(f"find={text!r} is not text. Give a part of a name, such as 'layer1'.")

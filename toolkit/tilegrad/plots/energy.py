@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import plotly.graph_objects as go
 
-from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_joules
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, label_margin, plain
+from tilegrad.results.tables import Tables
 
 _COMPONENTS_SHOWN = 16
 _COLOURS = {"compute": BLUE, "memory": ORANGE, "link": GREEN, "static": GREY}
 
 
-def energy_plot(result: Result) -> go.Figure:
+def energy_plot(result: Tables) -> go.Figure:
     """A bar a component, largest first. Past the first 16, the components of each kind share a bar.
 
     >>> import tilegrad as tg

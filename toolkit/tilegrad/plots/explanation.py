@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from tilegrad.analysis.bottleneck import cause_text
 from tilegrad.analysis.explanation import Explanation
 from tilegrad.formatting import format_seconds
 from tilegrad.plots.markup import VERBATIM, table_html
+from tilegrad.results.bottleneck import cause_text
 
 _ROWS_SHOWN = 6
 

@@ -7,18 +7,18 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from tilegrad.analysis.occupancy import buffers_in, memory_record
-from tilegrad.analysis.result import Result
 from tilegrad.formatting import byte_unit, format_bytes
 from tilegrad.plots.arguments import time_window
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, ROLE_COLOURS, Window, in_palette_order, plain, time_frame
+from tilegrad.results.occupancy import buffers_in, memory_record
+from tilegrad.results.tables import Tables
 
 MAX_POINTS = 1500  # about one a pixel
 _CAPACITY_IN_VIEW = 2.5  # times the peak; a line any higher would flatten the curve
 
 
-def memory_plot(result: Result, memory: str | None = None, window: Window | None = None) -> go.Figure:
+def memory_plot(result: Tables, memory: str | None = None, window: Window | None = None) -> go.Figure:
     """Live bytes stacked by role, with their peak, the highest address in use and the capacity.
 
     >>> import tilegrad as tg
@@ -79,7 +79,7 @@ def memory_plot(result: Result, memory: str | None = None, window: Window | None
     return Figure(traces, layout)
 
 
-def memory_profile(result: Result, memory: str | None = None, window: Window | None = None) -> pd.DataFrame:
+def memory_profile(result: Tables, memory: str | None = None, window: Window | None = None) -> pd.DataFrame:
     """Live bytes with a column a role, indexed by the cycle from which they hold. The last row closes the window.
 
     A long profile is thinned: each short stretch of time shows its fullest moment, so the peak's height is exact.
@@ -112,13 +112,13 @@ def memory_profile(result: Result, memory: str | None = None, window: Window | N
     return profile.iloc[np.unique(np.concatenate([firsts, totals.tail(1).index, [len(profile) - 1]]))]
 
 
-def cursor(result: Result, cycle: float) -> dict[str, object]:
+def cursor(result: Tables, cycle: float) -> dict[str, object]:
     """A vertical line on a time axis."""
     time_s = cycle / result.summary["clock_hz"]
     return {"type": "line", "x0": time_s, "x1": time_s, "yref": "paper", "y0": 0, "y1": 1, "line": {"color": INK}}
 
 
-def used_memories(result: Result) -> list[str]:
+def used_memories(result: Tables) -> list[str]:
     """The off-chip memory, then each on-chip one that holds something."""
     memories = result.memories
     return [*memories.memory[memories.offchip], *memories.memory[~memories.offchip & (memories.peak_bytes > 0)]]

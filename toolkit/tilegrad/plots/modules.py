@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.breakdown import operator_shares
-from tilegrad.analysis.modules import UNNAMED
-from tilegrad.analysis.occupancy import buffers_in, fullest_cycle
-from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_flag
 from tilegrad.errors import require_choice
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, PHASE_COLOURS, frame, in_palette_order, label_margin, plain
+from tilegrad.results.breakdown import operator_shares
+from tilegrad.results.modules import UNNAMED
+from tilegrad.results.occupancy import buffers_in, fullest_cycle
+from tilegrad.results.tables import Tables
 
 _NUMBERED = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a path that is all digits
 _ROWS_SHOWN = 24
@@ -33,7 +33,7 @@ def joined_repeats(modules: pd.Series[str]) -> pd.Series[str]:
     return modules.map({name: _NUMBERED.sub("*", name) for name in modules.unique()})
 
 
-def module_parts(result: Result, module: str = "", join_repeats: bool = True) -> pd.DataFrame:
+def module_parts(result: Tables, module: str = "", join_repeats: bool = True) -> pd.DataFrame:
     """Each operator and each buffer that is live at the peak, within `module`.
 
     `part` is the row that it is shown in, and `opens` the module behind that row, or "" for an operator or a tensor.
@@ -73,7 +73,7 @@ def _dominant(items: pd.DataFrame) -> pd.DataFrame:
     return items[:0]
 
 
-def module_plot(result: Result, module: str = "", join_repeats: bool = True) -> go.Figure:
+def module_plot(result: Tables, module: str = "", join_repeats: bool = True) -> go.Figure:
     """A row for each part of a module. A bar's `customdata` is the module that its row opens.
 
     >>> import tilegrad as tg

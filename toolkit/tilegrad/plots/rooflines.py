@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.breakdown import transfer_owners
-from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.formatting import format_bytes, format_si
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, frame, in_palette_order, plain
+from tilegrad.results.breakdown import transfer_owners
+from tilegrad.results.tables import Tables
 
 
-def roofline_points(result: Result) -> pd.DataFrame:
+def roofline_points(result: Tables) -> pd.DataFrame:
     """A row for each group with MACs. Its `cycles` are those in which one of its tasks or off-chip transfers runs.
 
     >>> import tilegrad as tg
@@ -40,7 +40,7 @@ def roofline_points(result: Result) -> pd.DataFrame:
     )
 
 
-def roofline(result: Result) -> go.Figure:
+def roofline(result: Tables) -> go.Figure:
     """A point a group, under the roofs of compute and off-chip bandwidth. A larger point takes longer.
 
     >>> import tilegrad as tg

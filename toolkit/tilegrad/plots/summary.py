@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
-from tilegrad.analysis.breakdown import TIME_PARTS
-from tilegrad.analysis.headlines import Headline
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.markup import VERBATIM, alert_html, table_html
+from tilegrad.results.breakdown import TIME_PARTS
+from tilegrad.results.headlines import Headline
 
 _ROWS_SHOWN = 20
 _CARDS = ("Latency", "Throughput", "MFU", "Energy", "Power", "Peak memory")

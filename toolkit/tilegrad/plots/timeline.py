@@ -11,12 +11,12 @@ import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.arguments import time_window
 from tilegrad.plots.colouring import categories, matches
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, Window, in_palette_order, label_margin, plain, time_frame
+from tilegrad.results.tables import Tables
 
 MAX_BARS = 5000  # a browser draws this many in about two seconds
 BAR_WIDTH = 0.76  # of a lane
@@ -24,7 +24,7 @@ LANE_COLUMNS = {"tasks": "core", "transfers": "link"}
 _FADED = 0.12
 
 
-def gantt(result: Result, window: Window | None = None, by: str = "phase", find: str = "") -> go.Figure:
+def gantt(result: Tables, window: Window | None = None, by: str = "phase", find: str = "") -> go.Figure:
     """A lane for each core and used link. Merged bars are paler where the lane is partly idle.
 
     >>> import tilegrad as tg
@@ -68,7 +68,7 @@ def gantt(result: Result, window: Window | None = None, by: str = "phase", find:
 
 
 def gantt_bars(
-    result: Result, window: Window | None = None, max_bars: int = MAX_BARS, found: NDArray[np.bool_] | None = None
+    result: Tables, window: Window | None = None, max_bars: int = MAX_BARS, found: NDArray[np.bool_] | None = None
 ) -> pd.DataFrame:
     """The bars in a window: at most `max_bars`, or one a lane if there are more lanes than that.
 
@@ -94,7 +94,7 @@ def gantt_bars(
     return bars if len(bars) <= max_bars else _merged(bars, max_bars)
 
 
-def bar_outline(result: Result, table: str, row: int) -> list[dict[str, Any]]:
+def bar_outline(result: Tables, table: str, row: int) -> list[dict[str, Any]]:
     """Shapes that mark one task or transfer: an outline, and a pointer that shows however thin the bar is."""
     bar, clock_hz = getattr(result, table).iloc[row], result.summary["clock_hz"]
     lane = gantt_lanes(result).index((table, bar[LANE_COLUMNS[table]]))
@@ -105,7 +105,7 @@ def bar_outline(result: Result, table: str, row: int) -> list[dict[str, Any]]:
     return [outline, anchor | {"type": "path", "path": "M0,-3 L-6,6 L6,6 Z", "fillcolor": INK, "line": {"width": 0}}]
 
 
-def gantt_lanes(result: Result) -> list[tuple[str, str]]:
+def gantt_lanes(result: Tables) -> list[tuple[str, str]]:
     """Cores, then links, each in the order in which people count: core2 before core10."""
     lanes = []
     for table, names in (("tasks", result.tasks.core), ("transfers", result.transfers.link)):
@@ -158,7 +158,7 @@ def _trace(name: str, colour: str, bars: pd.DataFrame, window: Window, clock_hz:
     )
 
 
-def _hover_texts(result: Result, bars: pd.DataFrame) -> pd.Series[str]:
+def _hover_texts(result: Tables, bars: pd.DataFrame) -> pd.Series[str]:
     texts, clock_hz = {}, result.summary["clock_hz"]
     for table, describe in (("tasks", _describe_task), ("transfers", _describe_transfer)):
         chosen = bars[bars.table == table]

@@ -9,13 +9,13 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from tilegrad.analysis.occupancy import live_at
 from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import byte_unit, format_bytes, format_seconds
 from tilegrad.plots.arguments import results_by_label
 from tilegrad.plots.notebook import Figure
 from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, label_margin, plain
+from tilegrad.results.occupancy import live_at
 
 _NEEDED = ("budget_bytes", "peak_memory_bytes", "latency_s", "added_time_share")
 _DASHED = {"type": "line", "line": {"color": INK, "width": 1.2, "dash": "dash"}}

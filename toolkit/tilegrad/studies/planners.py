@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result, require_result
+from tilegrad.analysis.result import Result
 from tilegrad.graph import Array
 from tilegrad.memory.packing import PLANNERS, pack
 from tilegrad.memory.problem import in_sections
+from tilegrad.results.tables import require_result
 
 
 def compare_planners(result: Result, *, alignment: int = 1) -> pd.DataFrame:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from html import escape
 
-from tilegrad.analysis.breakdown import transfer_owners
 from tilegrad.analysis.result import Result
-from tilegrad.analysis.waiting import Waits
 from tilegrad.formatting import format_bytes, format_joules, format_seconds, format_si
 from tilegrad.plots.markup import VERBATIM, table_html
+from tilegrad.results.breakdown import transfer_owners
+from tilegrad.results.waits import Waits
 
 _BUFFERS_SHOWN = 12
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 import ipywidgets as widgets
 import pandas as pd
 
-from tilegrad.analysis.occupancy import fullest_cycle
 from tilegrad.analysis.result import Result
 from tilegrad.formatting import format_bytes, format_seconds
 from tilegrad.plots.markup import table_html
 from tilegrad.plots.memory import cursor
 from tilegrad.plots.summary import saved_summary_html
 from tilegrad.plots.tradeoffs import peak_plot
+from tilegrad.results.occupancy import fullest_cycle
 from tilegrad.widgets.choosing import ResultChoice
 from tilegrad.widgets.figures import FigureView, window_of
 from tilegrad.widgets.saved import Content

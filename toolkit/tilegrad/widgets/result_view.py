@@ -7,12 +7,13 @@ from collections.abc import Callable
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from tilegrad.analysis.result import Result, require_result
+from tilegrad.analysis.result import Result
 from tilegrad.errors import require_choice
 from tilegrad.graph import Graph
 from tilegrad.plots.markup import text_html
 from tilegrad.plots.summary import saved_summary_html, summary_html
 from tilegrad.plots.topology import topology_plot
+from tilegrad.results.tables import require_result
 from tilegrad.training.arguments import require_graph
 from tilegrad.widgets.advice_view import AdviceView
 from tilegrad.widgets.breakdown_views import BreakdownView, ModulesView

@@ -10,8 +10,8 @@ import tilegrad as tg
 from tilegrad.accelerator import Accelerator
 from tilegrad.accelerator.scaling import PARTS, Fields, Part, present_fields, scaled_fields
 from tilegrad.analysis.options import size_bytes
-from tilegrad.analysis.pipeline import Request
-from tilegrad.analysis.result import Result
+from tilegrad.analysis.request import Request
+from tilegrad.analysis.result import Result, answer
 from tilegrad.graph import Graph
 
 OPTIMIZERS = ("AdamW", "Adam", "SGD", "LAMB")
@@ -75,7 +75,7 @@ class Study:
         costed = tg.with_precision(step, self.precision) if self.precision else step
         budget = size_bytes("Budget", self.memory_budget) if self.memory_budget else None
         # As `tg.analyze`, but with no warnings: the summary shows the findings.
-        result = Request(costed, chip, self.fusion, budget).run()
+        result = answer(Request(costed, chip, self.fusion, budget))
         return Outcome(self, loaded, step, file_chip, tuple(changes), chip, result)
 
     def code(self, changes: tuple[Fields, ...] = ()) -> str:

@@ -6,10 +6,10 @@ import os
 import warnings
 from pathlib import Path
 
-from tilegrad.analysis.storage import StoredSummary
 from tilegrad.errors import TilegradWarning, listing
 from tilegrad.files.stored import DamagedError, Format, Header, this_release
 from tilegrad.files.writing import made_folder, write_atomically
+from tilegrad.results.storage import StoredSummary
 from tilegrad.studies.sweeps.grids import Point
 from tilegrad.studies.sweeps.jobs import Outcome
 

@@ -11,9 +11,9 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from tilegrad.accelerator import AcceleratorSource, load_accelerator
-from tilegrad.analysis.throughput import RATE_KEYS
 from tilegrad.arguments import checked_flag, checked_integer, require_dims
 from tilegrad.errors import TilegradError
+from tilegrad.results.throughput import RATE_KEYS
 from tilegrad.studies.sweeps.executors import as_executor, on_executor
 from tilegrad.studies.sweeps.grids import Point, points_of
 from tilegrad.studies.sweeps.jobs import Finished, Job, Jobs, Outcome

@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tilegrad.analysis.modules import UNNAMED, module_by_name
-from tilegrad.analysis.result import Result
 from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, require_choice
+from tilegrad.results.modules import UNNAMED, module_by_name
+from tilegrad.results.tables import Tables
 
 KEYS = {"operator": "node", "module": "module", "op_type": "op_type", "phase": "phase"}
 TIME_PARTS = ["compute_s", "transfer_s", "launch_s", "idle_s"]
 Floats = NDArray[np.float64]
 
 
-def breakdown(result: Result, by: str = "operator", depth: int | None = None) -> pd.DataFrame:
+def breakdown(result: Tables, by: str = "operator", depth: int | None = None) -> pd.DataFrame:
     require_choice("by", by, KEYS)
     if depth is not None and by != "module":
         raise TilegradError(f"depth= cuts the paths of modules, so it needs by='module', not by={by!r}.")
@@ -29,7 +29,7 @@ def breakdown(result: Result, by: str = "operator", depth: int | None = None) ->
     return table.sort_values("time_s", ascending=False, kind="stable")
 
 
-def operator_shares(result: Result) -> pd.DataFrame:
+def operator_shares(result: Tables) -> pd.DataFrame:
     """`result.operators`, each with its module, its part of the latency and its part of all the energy."""
     operators, summary = result.operators.reset_index(drop=True), result.summary
     table = operators[["node", "op_type", "phase", "macs"]].assign(module=operator_modules(result).to_numpy())
@@ -48,14 +48,14 @@ def operator_shares(result: Result) -> pd.DataFrame:
     return table
 
 
-def operator_modules(result: Result) -> pd.Series[str]:
+def operator_modules(result: Tables) -> pd.Series[str]:
     """A result stored by release 0.1 has only the names to go by."""
     if "module" in result.operators:
         return result.operators.module
     return result.operators.node.map(lambda name: module_by_name(name) or UNNAMED)
 
 
-def transfer_owners(result: Result) -> NDArray[np.intp]:
+def transfer_owners(result: Tables) -> NDArray[np.intp]:
     """For each row of `transfers`, the position in `tasks` of the task that it serves.
 
     That is the task that streams it, the first to read what it brings, or for a store the task that made the data.
@@ -74,7 +74,7 @@ def _next_to_start(tasks: pd.DataFrame, cycles: Floats) -> NDArray[np.intp]:
     return order[np.minimum(np.searchsorted(starts[order], cycles), len(order) - 1)]
 
 
-def _task_cycles(result: Result, owners: NDArray[np.intp]) -> pd.DataFrame:
+def _task_cycles(result: Tables, owners: NDArray[np.intp]) -> pd.DataFrame:
     """Each moment goes in equal parts to the tasks that run then; if none does, to the transfers under way; and if
     nothing happens, to the task that starts next. A task's part is then told apart by what the task does."""
     tasks, transfers = result.tasks, result.transfers
@@ -104,7 +104,7 @@ def _shared(edges: Floats, lengths: Floats, spans: Floats) -> tuple[Floats, Floa
     return earned[last] - earned[first], np.where(counts > 0, 0, lengths)
 
 
-def _among_members(result: Result, by_task: pd.DataFrame) -> pd.DataFrame:
+def _among_members(result: Tables, by_task: pd.DataFrame) -> pd.DataFrame:
     """A row an operator. Those fused in a task share its figures by their cycles in the cores."""
     positions = {name: position for position, name in enumerate(result.operators.node)}
     by_group = by_task.groupby([result.tasks.node.to_numpy(), result.tasks.fused.to_numpy()]).sum()

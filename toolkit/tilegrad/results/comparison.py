@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from tilegrad.analysis.result import Result
-from tilegrad.analysis.throughput import RATE_KEYS
 from tilegrad.errors import TilegradError
+from tilegrad.results.tables import Tables
+from tilegrad.results.throughput import RATE_KEYS
 
 _RELATIVE = {"latency_s": "latency", "energy_j": "energy", "peak_memory_bytes": "peak_memory"}
 
 
-def compare(*results: Result | Mapping[str, Result] | Iterable[Result]) -> pd.DataFrame:
+def compare(*results: Tables | Mapping[str, Tables] | Iterable[Tables]) -> pd.DataFrame:
     """A row for each result, with its summary and its latency, energy and peak memory relative to the first's.
 
     Give results one by one, as a list, or as a dict by label.
@@ -28,7 +28,7 @@ def compare(*results: Result | Mapping[str, Result] | Iterable[Result]) -> pd.Da
     for given in results:
         several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         for key, result in given.items() if isinstance(given, Mapping) else ((None, each) for each in several):
-            if not isinstance(result, Result):
+            if not isinstance(result, Tables):
                 raise TilegradError(f"compare takes results of tilegrad.analyze, not a {type(result).__name__}.")
             label = result.title if key is None else str(key)
             seen[label] += 1

@@ -11,9 +11,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from tilegrad.analysis.result import COLUMNS, Result
 from tilegrad.errors import TilegradError, require_choice
 from tilegrad.files.writing import checked_path, made_folder, write_atomically
+from tilegrad.results.tables import COLUMNS, Tables
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _TRACED = (
@@ -22,13 +22,13 @@ _TRACED = (
 )
 
 
-def write_trace(result: Result, path: str | os.PathLike[str]) -> Path:
+def write_trace(result: Tables, path: str | os.PathLike[str]) -> Path:
     """The Trace Event format counts in microseconds, and its readers keep nanoseconds."""
     trace = {"displayTimeUnit": "ns", "traceEvents": list(_events(result))}
     return write_atomically(path, json.dumps(trace).encode())
 
 
-def _events(result: Result) -> Iterator[dict[str, Any]]:
+def _events(result: Tables) -> Iterator[dict[str, Any]]:
     ns_per_cycle, thread = 1e9 / result.summary["clock_hz"], 0
     for process, (title, table, lane, name, details) in enumerate(_TRACED, 1):
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
@@ -44,7 +44,7 @@ def _events(result: Result) -> Iterator[dict[str, Any]]:
                 yield {"ph": "X", "name": row[name], "cat": row["phase"], **place, **timing, "args": args}
 
 
-def write_tables(result: Result, folder: str | os.PathLike[str], file_format: str) -> list[Path]:
+def write_tables(result: Tables, folder: str | os.PathLike[str], file_format: str) -> list[Path]:
     require_choice("format", file_format, ("csv", "parquet"))
     target = made_folder(folder)
     names = {"workload": result.workload, "accelerator": result.accelerator}

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError, require_choice
+from tilegrad.results.tables import Tables
 
 _COLUMNS = ["tensor", "role", "size_bytes", "share", "offset_bytes", "start_cycle", "end_cycle", "region", "buffer"]
 
 
-def live_at(result: Result, cycle: float | None = None, memory: str | None = None) -> pd.DataFrame:
+def live_at(result: Tables, cycle: float | None = None, memory: str | None = None) -> pd.DataFrame:
     """The buffers that are live at a cycle, largest first, each with its `share` of the live bytes.
 
     The defaults are the off-chip memory and its fullest cycle, which is kept in the table's `attrs["cycle"]`.
@@ -41,7 +41,7 @@ def live_at(result: Result, cycle: float | None = None, memory: str | None = Non
     return live
 
 
-def fullest_cycle(result: Result, memory: str | None = None) -> int:
+def fullest_cycle(result: Tables, memory: str | None = None) -> int:
     """The first cycle at which a memory has the most bytes live."""
     buffers = buffers_in(result, memory)
     if buffers.empty:
@@ -52,12 +52,12 @@ def fullest_cycle(result: Result, memory: str | None = None) -> int:
     return int(live_bytes.index[int(live_bytes.argmax())])
 
 
-def buffers_in(result: Result, memory: str | None) -> pd.DataFrame:
+def buffers_in(result: Tables, memory: str | None) -> pd.DataFrame:
     name: str = memory_record(result, memory)["memory"]
     return result.buffers[result.buffers.memory == name]
 
 
-def memory_record(result: Result, memory: str | None) -> dict[Any, Any]:
+def memory_record(result: Tables, memory: str | None) -> dict[Any, Any]:
     """A memory's row of `result.memories`. None names the off-chip one."""
     memories = result.memories
     name = memories.memory[memories.offchip].iloc[0] if memory is None else memory

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tilegrad.analysis.result import Result
+from tilegrad.results.tables import Tables
 
 CAUSE_COLUMNS = ["cause", "resource", "kind", "share", "estimated_speedup"]
 # For each cause: what it is called, and what relieves it.
@@ -43,7 +43,7 @@ class _Blame:
         self.gains[holder.cause] += gain
 
 
-def causes(result: Result, path: pd.DataFrame, utilisation: pd.DataFrame) -> pd.DataFrame:
+def causes(result: Tables, path: pd.DataFrame, utilisation: pd.DataFrame) -> pd.DataFrame:
     """A row a cause, the one with the most to gain first. `share` is its part of the critical path."""
     links, blame = _link_holders(result, utilisation), _Blame()
     for step in path[path.kind == "transfer"].to_dict("records"):
@@ -93,7 +93,7 @@ def _blame_task(blame: _Blame, task: Mapping[Hashable, Any], traffic: float, car
         blame.add(carrier, weight * (ends + traffic * (work < traffic)), weight * gain)
 
 
-def _held_cycles(result: Result, tasks: pd.DataFrame) -> tuple[list[str], np.typing.NDArray[np.float64]]:
+def _held_cycles(result: Tables, tasks: pd.DataFrame) -> tuple[list[str], np.typing.NDArray[np.float64]]:
     """The links in use, and for each task how long each of them is held once the task is launched."""
     begins = (tasks.start_cycle + tasks.get("launch_cycles", 0)).to_numpy(float)
     names, columns = [], []
@@ -107,7 +107,7 @@ def _held_cycles(result: Result, tasks: pd.DataFrame) -> tuple[list[str], np.typ
     return names, np.array(columns).reshape(len(names), len(tasks)).T
 
 
-def _link_holders(result: Result, utilisation: pd.DataFrame) -> dict[str, _Holder]:
+def _link_holders(result: Tables, utilisation: pd.DataFrame) -> dict[str, _Holder]:
     """For each link in use, busiest first, what sets the pace on it: the link itself, or a memory at one end."""
     offchip = result.memories.memory[result.memories.offchip].iloc[0]
     rows = utilisation.to_dict("records")
@@ -127,7 +127,7 @@ def _link_holders(result: Result, utilisation: pd.DataFrame) -> dict[str, _Holde
     return holders
 
 
-def _busiest_port(result: Result, utilisation: pd.DataFrame) -> _Holder | None:
+def _busiest_port(result: Tables, utilisation: pd.DataFrame) -> _Holder | None:
     onchip = utilisation.resource.isin(result.memories.memory[~result.memories.offchip])
     rows = utilisation[onchip & utilisation.kind.str.endswith("port")].to_dict("records")
     return _Holder("ports", rows[0]["resource"], rows[0]["kind"]) if rows else None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
+from tilegrad.results.tables import Tables
 
 _PATH_COLUMNS = [
     "kind",
@@ -51,7 +51,7 @@ class Wait(NamedTuple):
 class Waits:
     """A result's events, indexed by what they hold and what they fill."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Tables) -> None:
         rows = result.tasks[["task", "node", "core", "start_cycle", "end_cycle"]].to_numpy().tolist()
         self._tasks = {task: Event(end, start, "task", task, node, (core,)) for task, node, core, start, end in rows}
         self._producers: dict[int, list[Event]] = defaultdict(list)
@@ -104,7 +104,7 @@ class Waits:
         if writes and event.kind == "task":
             self._events[self._contents[buffer]].append(event)
 
-    def _bursts(self, result: Result) -> Iterator[Event]:
+    def _bursts(self, result: Tables) -> Iterator[Event]:
         columns = [
             "link",
             "end_cycle",

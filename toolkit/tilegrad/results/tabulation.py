@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 
 from tilegrad.accelerator.records import Core
-from tilegrad.analysis.modules import UNNAMED, graph_modules
-from tilegrad.analysis.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
-from tilegrad.analysis.result import COLUMNS, Result, column_dtype
-from tilegrad.analysis.throughput import rates
 from tilegrad.cost import Cost, peak_macs_per_cycle
 from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops import Family
 from tilegrad.ops.core.regions import describe
+from tilegrad.results.modules import UNNAMED, graph_modules
+from tilegrad.results.rates import chip_macs_per_cycle, offchip_bytes_per_cycle, port_columns
+from tilegrad.results.tables import COLUMNS, Tables, column_dtype
+from tilegrad.results.throughput import rates
 from tilegrad.scheduler import Buffer, Schedule, Task
 from tilegrad.search.energy import burst_joules, energy_by_component
 from tilegrad.tiler import Tiling
@@ -27,7 +27,7 @@ from tilegrad.tiler.records import box_text, fused_names, tile_macs
 Row = tuple[Any, ...]
 
 
-def tabulate(schedule: Schedule, step: Graph) -> Result:
+def tabulate(schedule: Schedule, step: Graph) -> Tables:
     """`step` is the graph that was asked about: its micro-batches are not unrolled."""
     tiling, chip = schedule.tiling, schedule.tiling.accelerator
     operators = _operator_rows(schedule)
@@ -74,7 +74,7 @@ def tabulate(schedule: Schedule, step: Graph) -> Result:
     _add_details(tables, schedule)
     summary |= rates(summary, tables["operators"], step)
     notes = (*graph.notes, *chip.notes, *tiling.notes)
-    return Result(
+    return Tables(
         graph.name, chip.name, summary, notes=notes, removed=graph.removed, schedule=schedule, step=step, **tables
     )
 

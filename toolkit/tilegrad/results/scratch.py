@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from tilegrad.analysis.result import Result
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops.core.scratch import Lifetime, declared_scratch
+from tilegrad.results.tables import Tables
 from tilegrad.tiler.layout import Layout
 from tilegrad.training import unroll_micro_batches
 
@@ -23,7 +23,7 @@ _LIFETIMES = {
 }
 
 
-def scratch_table(source: Result | Graph) -> pd.DataFrame:
+def scratch_table(source: Tables | Graph) -> pd.DataFrame:
     """A row for each layer-scope tensor: `tensor`, `node`, `op_type`, `purpose`, `lifetime` and `size_bytes`.
 
     A result adds what the schedule needs: the "partial results" of split reductions, and the "workspace" in which a
@@ -36,7 +36,7 @@ def scratch_table(source: Result | Graph) -> pd.DataFrame:
     """
     if isinstance(source, Graph):
         rows = list(_graph_rows(source))
-    elif not isinstance(source, Result):
+    elif not isinstance(source, Tables):
         raise TilegradError(f"scratch_table takes a result or a graph, not a {type(source).__name__}.")
     elif source.step is None:
         raise TilegradError(f"{source.title} was loaded from a file, which holds no graph. Analyze the step again.")
@@ -61,7 +61,7 @@ def _graph_rows(graph: Graph) -> Iterator[Row]:
                 yield name, node.source, node.op_type, purpose, lifetime.value, graph.tensors[name].size_bytes
 
 
-def _schedule_rows(result: Result, graph: Graph) -> Iterator[Row]:
+def _schedule_rows(result: Tables, graph: Graph) -> Iterator[Row]:
     buffers = result.buffers[result.buffers.role == Role.SCRATCH.value]
     buffers = buffers[(buffers.region == "staging") | ~buffers.tensor.isin(list(graph.tensors))]
     owners = result.accesses[result.accesses.writes].merge(result.tasks[["task", "node", "op_type", "phase"]])

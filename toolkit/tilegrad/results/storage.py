@@ -11,22 +11,21 @@ import numpy as np
 import pandas as pd
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue
 
-from tilegrad.analysis.result import (
+from tilegrad.errors import TilegradError
+from tilegrad.files.archives import open_archive, write_archive
+from tilegrad.files.stored import Format, Header, Record, first_fault
+from tilegrad.results.stored_tables import StoredTable, packed, unpacked
+from tilegrad.results.tables import (
     COLUMNS,
     STEP_TRIAL_COLUMNS,
     TRIAL_COLUMNS,
     Advice,
-    Result,
     Saved,
+    Tables,
     column_dtype,
-    measured_advice,
     trial_table,
 )
-from tilegrad.analysis.stored_tables import StoredTable, packed, unpacked
-from tilegrad.analysis.throughput import rates
-from tilegrad.errors import TilegradError
-from tilegrad.files.archives import open_archive, write_archive
-from tilegrad.files.stored import Format, Header, Record, first_fault
+from tilegrad.results.throughput import rates
 
 RESULT = Format("tilegrad result", 2, "Result.save")
 _FURTHER_COLUMNS = {
@@ -125,20 +124,20 @@ class _Manifest(Header):
     trust: str = ""
 
 
-def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
+def write_result(result: Tables, saved: Saved, path: str | os.PathLike[str]) -> Path:
     tables = {name: getattr(result, name) for name in COLUMNS}
     summary = {key: value.item() if isinstance(value, np.generic) else value for key, value in result.summary.items()}
     if fault := first_fault(_Summary, summary) or next(_faults(tables), None):
         raise TilegradError(f"{result.title} could not be read back ({fault}). Save it as analyze gave it.")
     described, arrays = packed(tables)
-    advice = measured_advice(result)
+    advice = saved.advice
     manifest = {
         "workload": result.workload,
         "accelerator": result.accelerator,
         "summary": summary,
         "notes": result.notes,
         "removed": result.removed,
-        "mapping": result._saved.mapping if result.schedule is None else result.mapping,
+        "mapping": saved.mapping,
         "advice": {
             "text": advice.advice,
             "trials": _records(advice.trials),
@@ -151,14 +150,7 @@ def save_result(result: Result, path: str | os.PathLike[str]) -> Path:
     return write_archive(path, RESULT, manifest, arrays.items())
 
 
-def load_result(path: str | os.PathLike[str]) -> Result:
-    """Read what `Result.save` wrote. The file holds no graph, so `step` is None and `verify` refuses it.
-
-    >>> import tilegrad as tg
-    >>> result = tg.analyze("mlp", "edge_npu")
-    >>> tg.load_result(result.save("mlp.result")).tasks.equals(result.tasks)
-    True
-    """
+def read_result(path: str | os.PathLike[str]) -> tuple[Tables, Saved]:
     with open_archive(path, RESULT) as archive:
         manifest = archive.manifest(_Manifest)
         tables = unpacked(archive, {name: table for name, table in manifest.tables.items() if name in COLUMNS})
@@ -170,7 +162,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     missing = rates(manifest.summary, tables["operators"], None)
     summary = manifest.summary | {key: value for key, value in missing.items() if key not in manifest.summary}
     saved = Saved(manifest.mapping, _advice(manifest.advice) if manifest.advice else Advice())
-    return Result(manifest.workload, manifest.accelerator, summary, _saved=saved, **named)
+    return Tables(manifest.workload, manifest.accelerator, summary, **named), saved
 
 
 def _records(trials: pd.DataFrame | None) -> object:

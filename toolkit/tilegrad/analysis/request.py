@@ -1,0 +1,118 @@
+"""One analysis, top to bottom: plan within the budget, search, tabulate."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from tilegrad.accelerator import Accelerator
+from tilegrad.accelerator.description import described_parts
+from tilegrad.analysis.options import updates_early
+from tilegrad.errors import listing, require_choice
+from tilegrad.files.stored import this_release
+from tilegrad.formatting import format_bytes
+from tilegrad.graph import Graph, Phase
+from tilegrad.results.tables import Tables
+from tilegrad.results.tabulation import tabulate
+from tilegrad.results.trust import trust
+from tilegrad.scheduler import Schedule
+from tilegrad.search.budget import Planned, within_budget
+from tilegrad.search.mapping import MappingSource, read_mapping, with_mapping
+from tilegrad.search.strategies import Search
+from tilegrad.tiler import Strategy
+from tilegrad.training import unroll_micro_batches
+
+_Answer = TypeVar("_Answer")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `analyze`, loaded. A result keeps its own, so that advice can vary one at a time."""
+
+    step: Graph
+    chip: Accelerator
+    fusion: str = "auto"
+    memory_budget: int | None = None
+    mapping: MappingSource | None = None
+    effort: str = "quick"
+    objective: str = "latency"
+    updates: str = "auto"
+    seed: int = 0
+
+    def run(self, progress: bool = False) -> Tables:
+        return without_collecting(lambda: self._run(progress))
+
+    def _run(self, progress: bool) -> Tables:
+        graph, strategy = with_strategy(self.step, self.chip, self.fusion, self.mapping, self.updates)
+
+        def plan(graph: Graph) -> Search:
+            search = Search(unroll_micro_batches(graph), self.chip, strategy, self.objective)
+            search.quick()
+            return search
+
+        budget = self.memory_budget
+        planned = Planned(graph, plan(graph)) if budget is None else within_budget(graph, budget, plan, strategy)
+        if self.effort == "thorough":
+            planned.search.thorough(self.seed, budget, progress)
+        return self.tabulated(planned.search.best, planned.step, planned.notes)
+
+    def detached(self) -> Request:
+        """With a copy of the mapping, whose file or dictionary may change before advice is asked for."""
+        return (
+            self if self.mapping is None else replace(self, mapping=deepcopy(read_mapping(self.mapping).document.data))
+        )
+
+    def tabulated(self, schedule: Schedule, step: Graph, notes: tuple[str, ...] = ()) -> Tables:
+        result = tabulate(schedule, step)
+        if not result.summary["fits"]:
+            peak, capacity = result.summary["peak_memory_bytes"], result.summary["offchip_capacity_bytes"]
+            misfit = (
+                f"{result.title} does not fit: it needs {format_bytes(peak)} of off-chip memory, which is "
+                f"{format_bytes(peak - capacity)} ({peak - capacity:,} B) more than the {format_bytes(capacity)} there is."
+            )
+            notes = (misfit, *notes)
+        settings, notes = self.settings(), (*notes, *result.notes)
+        return replace(result, notes=notes, settings=settings, trust=trust(self.chip))
+
+    def settings(self) -> dict[str, Any]:
+        """What was analysed, for people."""
+        step = self.step
+        updates = dict.fromkeys(node.op_type for node in reversed(step.nodes) if node.phase is Phase.OPTIMIZER)
+        options = {key: getattr(self, key) for key in ("fusion", "memory_budget", "effort", "objective", "updates")}
+        return {
+            **{f"dims.{name}": size for name, size in step.dims.items()},
+            "inputs": listing(f"{name} {list(step.tensors[name].shape)}" for name in step.inputs),
+            "micro_batches": step.micro_batches,
+            "precision": step.precision,
+            "optimizer_operators": listing(updates, 4) or None,
+            "hardware": ". ".join(f"{names}: {text}" for names, text in described_parts(self.chip)[:12]),
+            **options,
+            "mapping": "given" if self.mapping else None,
+            "seed": self.seed,
+            "version": this_release(),
+        }
+
+
+def without_collecting(work: Callable[[], _Answer]) -> _Answer:
+    """An analysis makes millions of small objects and few cycles, so looking for cycles would take a third of it.
+
+    This is no context manager, as an interrupt could fall between that and its cleanup.
+    """
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return work()
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def with_strategy(
+    step: Graph, chip: Accelerator, fusion: str, mapping: MappingSource | None, updates: str
+) -> tuple[Graph, Strategy]:
+    require_choice("fusion", fusion, ("auto", "off"))
+    strategy = Strategy(fusion, updates_early(step, updates))
+    return (step, strategy) if mapping is None else with_mapping(step, chip, strategy, mapping)
