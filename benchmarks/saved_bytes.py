@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tilegrad as tg
 from tilegrad.graph import Phase, Role, producers
-from tilegrad.tiler.layout import Layout
+from tilegrad.tiler.views import Layout
 
 
 def saved_by_maker(step):

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tilegrad.graph import Role, Tensor, is_float
-from tilegrad.ops import LOWERINGS, OPERATORS, Backward, Builder, Call, Family, Tile
+from tilegrad.ops import LOWERINGS, OPERATORS, Backward, Builder, Call, Family, KernelCall
 from tilegrad.ops.core.nest import LoopKind, region_of
 from tilegrad.ops.core.regions import bounds, indices
 
@@ -166,7 +166,9 @@ def _check_node(builder, node, values, rng):
             for t, index_map in zip(sources, nest.inputs, strict=True)
         ]
         windows = tuple(bounds(region_of(m, box, t.shape)) for t, m in zip(targets, nest.outputs, strict=True))
-        tile = Tile(node.attrs, tuple(sources), tuple(targets), box, tuple(origin for _, origin in shown), windows)
+        tile = KernelCall(
+            node.attrs, tuple(sources), tuple(targets), box, tuple(origin for _, origin in shown), windows
+        )
         results = operator.compute(tile, [window for window, _ in shown])
         for parts, window, result in zip(merged, windows, results, strict=True):
             assert result.shape == tuple(map(len, window)), f"{node.op} gave {result.shape} for {window}"

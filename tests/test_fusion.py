@@ -78,7 +78,7 @@ def test_off_runs_node_by_node():
 def test_a_stacked_training_step_computes_the_right_gradients():
     step = tg.make_training(convolutions(40, stride=2), loss="mse")
     result = checked(step, chip(2, 24_000, bandwidth=1))
-    assert len(result.schedule.tiling.waves) > len(groups(result))
+    assert len(result.schedule.tiling.group_steps) > len(groups(result))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -7,10 +7,11 @@ from support import ROOT
 
 # In the order of the page's rows; each stands for tilegrad.MODULE.MAX_NAME.
 LIMITS = """
-importers.onnx.files:FILE_BYTES importers.onnxruntime.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES importers.onnx.functions:FUNCTION_DEPTH
-ops.core.limits:RANK ops.core.limits:ELEMENTS ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES
-ops.core.limits:FOLDING_OPERATIONS ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE
-ops.core.limits:PADDING_RATIO ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
+importers.onnx.files:FILE_BYTES importers.onnxruntime.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES
+importers.onnx.functions:FUNCTION_DEPTH ops.core.limits:RANK ops.core.limits:ELEMENTS
+ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES ops.core.limits:FOLDING_OPERATIONS
+ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE ops.core.limits:PADDING_RATIO
+ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
 
 files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
 files.quantities:COUNT files.quantities:SIZE_BYTES calibration.table:TABLE_ROWS calibration.table:TABLE_COLUMNS
@@ -21,8 +22,8 @@ accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assemb
 accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
-checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES
-files.archives:EXPANSION results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
+checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.archives:EXPANSION
+results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
 """
 
 

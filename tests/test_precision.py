@@ -13,7 +13,7 @@ from support import shared
 from tilegrad.cli import main
 from tilegrad.graph import Phase, Role
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.tiler.members import member_of
+from tilegrad.tiler.node_shapes import member_of
 from tilegrad.training import unroll_micro_batches
 
 OPTIMIZERS = [tg.SGD(lr=0.1), tg.SGD(lr=0.1, momentum=0.9, dampening=0.1), tg.Adam(), tg.AdamW(), tg.LAMB()]

@@ -26,7 +26,7 @@ def random_shape(rng, size):
 
 
 def random_view(rng, model, pool):
-    """Add one layout node. `pool` maps tensors to the numbers of the elements that they show, worked out by NumPy."""
+    """Add one layout node. `core_set` maps tensors to the numbers of the elements that they show, worked out by NumPy."""
     name = list(pool)[-1 if rng.random() < 0.7 else rng.integers(len(pool))]
     ids = pool[name]
     axis = int(rng.integers(ids.ndim))
@@ -73,7 +73,7 @@ def random_splits(monkeypatch):
         parts = [1] * len(group.pattern.axes)
         for axis in rng.permutation(len(parts)):
             parts[axis] = int(rng.integers(1, min(group.pattern.axes[axis].size, 12 // math.prod(parts), 4) + 1))
-        self.place(group, Split(1.0, self.fuser.pools[0], tuple(parts)))
+        self.place(group, Split(1.0, self.fuser.core_sets[0], tuple(parts)))
 
     monkeypatch.setattr(Allocator, "add", add)
 
@@ -99,8 +99,12 @@ def test_dependencies_equal_brute_force(seed, random_splits):
     partner = next(name for name, ids in pool.items() if ids.shape == pool[last].shape)  # at times `last` itself
     tiling = tg.tile(model.load(model.node("Mul", last, partner)), chip(cores=12), fusion="off")
 
-    *makers, reader = tiling.waves
-    made = {tile.task: elements(pool[tile.writes[0][0]], tile.writes[0][1]) for wave in makers for tile in wave.tiles}
+    *makers, reader = tiling.group_steps
+    made = {
+        tile.task: elements(pool[tile.writes[0][0]], tile.writes[0][1])
+        for group_step in makers
+        for tile in group_step.tiles
+    }
     for tile in reader.tiles:
         region = tile.writes[0][1]
         needed = elements(pool[last], region) | elements(pool[partner], region)
@@ -112,7 +116,7 @@ def test_data_dependent_gather_waits_for_the_whole_table(random_splits):
     model = Model()
     table = model.node("Relu", model.input("table", [12, 1]))
     gathered = model.node("Gather", table, model.input("rows", [8], TensorProto.INT64))
-    maker, reader = tg.tile(model.load(gathered), chip(cores=12), fusion="off").waves
+    maker, reader = tg.tile(model.load(gathered), chip(cores=12), fusion="off").group_steps
     assert len(maker.tiles) > 1
     assert all(tile.producers == tuple(each.task for each in maker.tiles) for tile in reader.tiles)
 
@@ -121,6 +125,6 @@ def test_a_convolution_tile_waits_for_its_halo_only():
     model = Model()
     image = model.node("Relu", model.input("image", [1, 1, 4000, 1]))
     smooth = model.node("Conv", image, np.ones((1, 1, 3, 1), np.float32), pads=[1, 0, 1, 0])
-    maker, reader = tg.tile(model.load(smooth), chip(cores=4, array=(1,), bandwidth=4096), fusion="off").waves
+    maker, reader = tg.tile(model.load(smooth), chip(cores=4, array=(1,), bandwidth=4096), fusion="off").group_steps
     assert [tile.writes[0][1][2] for tile in maker.tiles] == [range(row, row + 1000) for row in range(0, 4000, 1000)]
     assert [tile.producers for tile in reader.tiles] == [(0, 1), (0, 1, 2), (1, 2, 3), (2, 3)]

@@ -13,11 +13,11 @@ import numpy as np
 from pydantic import Field
 
 from tilegrad.backend.rounding import rounded
-from tilegrad.backend.scaling import Level, LossScale, scale_range
+from tilegrad.backend.scaling import LossScale, ScaleLevel, scale_range
 from tilegrad.backend.state import ROW_TYPES, Row, State, kept_names
 from tilegrad.errors import TilegradError, TilegradWarning, listing
 from tilegrad.files.archives import Archive, open_archive, write_archive
-from tilegrad.files.stored import Format, Header, Record, Whole, this_release
+from tilegrad.files.stored import Format, Header, Record, StoredWhole, this_release
 from tilegrad.graph import Array, Graph, Phase, descendants
 from tilegrad.ops import OPERATORS, Family
 
@@ -31,7 +31,7 @@ _OPTIMIZER_SETTINGS = (
 
 class _Tensor(Record):
     dtype: str
-    shape: list[Whole]
+    shape: list[StoredWhole]
     trainable: bool
 
     def __str__(self) -> str:
@@ -57,9 +57,9 @@ class _Manifest(Header):
     learning_rate: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
     loss_scale: _Policy
     scale: float
-    clean_steps: Whole
-    steps: Whole
-    micro_batches: Whole
+    clean_steps: StoredWhole
+    steps: StoredWhole
+    micro_batches: StoredWhole
     first_overflow: list[str | None]
 
 
@@ -100,7 +100,7 @@ def read_checkpoint(step: Graph, path: str | os.PathLike[str]) -> State:
             for number, name in enumerate(manifest.tensors)
         }
     ordered = {name: arrays[name] for name in kept_names(step)}
-    level = Level(manifest.scale, manifest.clean_steps)
+    level = ScaleLevel(manifest.scale, manifest.clean_steps)
     return State(ordered, manifest.learning_rate, policy, level, manifest.steps, manifest.micro_batches, rows)
 
 

@@ -11,7 +11,7 @@ from tilegrad.backend.rounding import held, widened
 from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Graph, Node, ancestors
-from tilegrad.ops import OPERATORS, Operator, Tile
+from tilegrad.ops import OPERATORS, KernelCall, Operator
 from tilegrad.ops.core.operator import Family, working_dtype
 
 _PLANS_PER_GRAPH = 8
@@ -23,7 +23,7 @@ Watcher: TypeAlias = Callable[[str, Array, Array], None]
 class Instruction:
     node: Node
     operator: Operator
-    tile: Tile
+    tile: KernelCall
     last_uses: tuple[str, ...]
 
     def compute(self, arrays: Sequence[Array], watch: Watcher | None = None) -> list[Array]:
@@ -50,7 +50,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """Holds no reference to its graph, so that a cached plan goes when the graph does."""
 
     instructions: tuple[Instruction, ...]
@@ -84,7 +84,7 @@ class Plan:
         return {name: live[name] if name in live else source(name) for name in self.results}
 
 
-def compile_plan(graph: Graph, nodes: Sequence[Node], results: Iterable[str]) -> Plan:
+def compile_plan(graph: Graph, nodes: Sequence[Node], results: Iterable[str]) -> RunPlan:
     """A plan for those of `nodes` that the results depend on."""
     results = tuple(dict.fromkeys(results))
     nodes = ancestors(nodes, results)
@@ -98,13 +98,13 @@ def compile_plan(graph: Graph, nodes: Sequence[Node], results: Iterable[str]) ->
         instructions.append(Instruction(node, operator, operator.whole_tile(node.attrs, inputs, outputs), last_uses))
     made = {name for node in nodes for name in node.outputs}
     read = dict.fromkeys([*(name for node in nodes for name in node.inputs), *results])
-    return Plan(tuple(instructions[::-1]), tuple(name for name in read if name not in made), results)
+    return RunPlan(tuple(instructions[::-1]), tuple(name for name in read if name not in made), results)
 
 
-_PLANS: WeakKeyDictionary[Graph, dict[tuple[str, ...], Plan]] = WeakKeyDictionary()
+_PLANS: WeakKeyDictionary[Graph, dict[tuple[str, ...], RunPlan]] = WeakKeyDictionary()
 
 
-def plan_for(graph: Graph, results: tuple[str, ...]) -> Plan:
+def plan_for(graph: Graph, results: tuple[str, ...]) -> RunPlan:
     """The plan that computes these tensors from the graph's inputs and stored values."""
     plans = _PLANS.setdefault(graph, {})
     if results not in plans:

@@ -16,7 +16,7 @@ _DEFAULT_MINIMUM, _DEFAULT_MAXIMUM = 1.0, 2.0**24
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**127
 
 
-class Level(NamedTuple):
+class ScaleLevel(NamedTuple):
     scale: float
     clean_steps: int = 0  # since the last growth or overflow
 
@@ -76,14 +76,14 @@ def scale_range(policy: LossScale) -> tuple[float, float]:
     )
 
 
-def after_overflow(policy: LossScale, scale: float) -> Level:
-    return Level(max(_single(scale * policy.backoff_factor), scale_range(policy)[0]) if policy.dynamic else scale)
+def after_overflow(policy: LossScale, scale: float) -> ScaleLevel:
+    return ScaleLevel(max(_single(scale * policy.backoff_factor), scale_range(policy)[0]) if policy.dynamic else scale)
 
 
-def after_success(policy: LossScale, level: Level) -> Level:
+def after_success(policy: LossScale, level: ScaleLevel) -> ScaleLevel:
     if policy.dynamic and level.clean_steps + 1 >= policy.growth_interval:
-        return Level(_single(min(level.scale * policy.growth_factor, scale_range(policy)[1])))
-    return Level(level.scale, level.clean_steps + 1)
+        return ScaleLevel(_single(min(level.scale * policy.growth_factor, scale_range(policy)[1])))
+    return ScaleLevel(level.scale, level.clean_steps + 1)
 
 
 def policy_for(step: Graph, loss_scale: LossScale | float | str | None) -> LossScale:

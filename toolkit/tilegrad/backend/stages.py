@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from tilegrad.backend.plan import Plan, compile_plan
+from tilegrad.backend.plan import RunPlan, compile_plan
 from tilegrad.backend.rounding import is_half
 from tilegrad.graph import Graph, Phase, Role, ancestors, descendants
 from tilegrad.ops import OPERATORS
@@ -17,9 +17,9 @@ from tilegrad.ops.elementwise.randomness import counter_of
 
 @dataclass(frozen=True)
 class Stages:
-    forward: Plan  # to the loss, the new statistics and what the backward pass reads
-    backward: Plan  # from there to the gradients and `carried`
-    update: Plan  # from the gradients to the new weights and optimizer state
+    forward: RunPlan  # to the loss, the new statistics and what the backward pass reads
+    backward: RunPlan  # from there to the gradients and `carried`
+    update: RunPlan  # from the gradients to the new weights and optimizer state
     loss: str
     statistics: Mapping[str, str]  # the entries of `Graph.updates` that the passes make
     updates: Mapping[str, str]  # those that the update makes
@@ -68,7 +68,7 @@ def _cut(step: Graph) -> Stages:
     )
 
 
-def _seeds(step: Graph, backward: Plan, in_forward: set[str]) -> tuple[str, ...]:
+def _seeds(step: Graph, backward: RunPlan, in_forward: set[str]) -> tuple[str, ...]:
     """The seed is named after the loss, and numbered if a tensor of the model has that name."""
     seed = re.compile(re.escape(f"{step.loss}_grad") + r"(#\d+)?")
     own = in_forward.union(step.parameters)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.backend.feeding import state_names
-from tilegrad.backend.scaling import Level, LossScale
+from tilegrad.backend.scaling import LossScale, ScaleLevel
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Array, Graph, Role
 from tilegrad.ops.core.operator import working_dtype
@@ -39,7 +39,7 @@ class State:
     arrays: Mapping[str, Array]
     learning_rate: float | None
     policy: LossScale
-    level: Level
+    level: ScaleLevel
     steps: int = 0
     micro_batches: int = 0  # seeds the dropout masks
     log: list[Row] = field(default_factory=list)  # shared with the next state, so only the first `steps` rows count
@@ -48,7 +48,7 @@ class State:
     def rows(self) -> list[Row]:
         return self.log[: self.steps]
 
-    def after_step(self, changed: Mapping[str, Array], level: Level, micro_batches: int, row: Row) -> State:
+    def after_step(self, changed: Mapping[str, Array], level: ScaleLevel, micro_batches: int, row: Row) -> State:
         self.log[self.steps :] = [row]
         return replace(
             self,
@@ -71,7 +71,7 @@ def initial_state(step: Graph, policy: LossScale) -> State:
     _require_room(step, names)
     # Through its shortest digits, float32's 0.001 reads as 0.001 and is fed back as the same bits.
     rate = float(str(step.value(step.learning_rate).flat[0])) if step.learning_rate else None
-    return State({name: _row_major(step.value(name)) for name in names}, rate, policy, Level(policy.initial))
+    return State({name: _row_major(step.value(name)) for name in names}, rate, policy, ScaleLevel(policy.initial))
 
 
 def _why_absent(step: Graph) -> str:

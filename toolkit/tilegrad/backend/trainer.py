@@ -18,7 +18,7 @@ from tilegrad.backend.overflow import all_finite
 from tilegrad.backend.passes import MicroBatch, Passes
 from tilegrad.backend.plan import plan_for
 from tilegrad.backend.rounding import rounded
-from tilegrad.backend.scaling import Level, LossScale, after_overflow, after_success, policy_for
+from tilegrad.backend.scaling import LossScale, ScaleLevel, after_overflow, after_success, policy_for
 from tilegrad.backend.stages import stages_of
 from tilegrad.backend.state import ROW_TYPES, initial_state
 from tilegrad.errors import TilegradError, listing
@@ -137,7 +137,7 @@ class Trainer:
         row = passes.row()
         if passes.valid:
             changed = passes.statistics | self._update(bound[-1][0], passes)
-            level = Level(passes.scale) if passes.retries else after_success(state.policy, state.level)
+            level = ScaleLevel(passes.scale) if passes.retries else after_success(state.policy, state.level)
         else:
             changed, level = {}, after_overflow(state.policy, passes.scale)
         self._state = state.after_step(changed, level, passes.count, row)

@@ -23,8 +23,8 @@ from tilegrad.errors import TilegradWarning
 from tilegrad.graph import Graph
 from tilegrad.ops import Family
 from tilegrad.tiler.bounds import compulsory_bytes, traffic_bound_cycles
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.members import member_of
+from tilegrad.tiler.node_shapes import node_shape
+from tilegrad.tiler.views import Views
 
 
 def analyze_kernel(kernel: Kernel, chip: Accelerator) -> Result:
@@ -88,13 +88,13 @@ class KernelTimes:
 
 
 def _main_work(graph: Graph) -> Work:
-    works = [member_of(node, graph.tensors).whole_work for node in graph.nodes]
+    works = [node_shape(node, graph.tensors).whole_work for node in graph.nodes]
     return max(works, key=lambda w: (w.family is Family.PRODUCT, w.family is not Family.VIEW, math.prod(w.extents)))
 
 
 def _traffic_cycles(graph: Graph, chip: Accelerator) -> float:
-    tasks = [node for node in graph.nodes if member_of(node, graph.tensors).family is not Family.VIEW]
-    return traffic_bound_cycles(*compulsory_bytes(graph, tasks, Layout(graph)), chip)
+    tasks = [node for node in graph.nodes if node_shape(node, graph.tensors).family is not Family.VIEW]
+    return traffic_bound_cycles(*compulsory_bytes(graph, tasks, Views(graph)), chip)
 
 
 def _parts(result: Result, chip: Accelerator) -> tuple[float, float, float, float]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import pandas as pd
 
 from tilegrad.calibration.kernels import Kernel, Timing
+from tilegrad.calibration.table import check_table_size, column_name, read_table
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
 from tilegrad.files import (
     Spellings,

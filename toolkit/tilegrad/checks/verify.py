@@ -10,7 +10,7 @@ import pandas as pd
 
 from tilegrad.arguments import checked_integer
 from tilegrad.backend.feeding import Batch, bind, micro_batches_of
-from tilegrad.checks.replay import Difference, Placement, Timing, compare, replay, starting_values
+from tilegrad.checks.replay import Difference, Residence, Timetable, compare, replay, starting_values
 from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Array, Graph
@@ -77,7 +77,7 @@ def _fault(difference: Difference, disturbed: set[int]) -> str:
     return f"is off by {difference.error:.3g}"
 
 
-def _when(difference: Difference, timing: Timing, disturbed: set[int]) -> tuple[bool, float, int]:
+def _when(difference: Difference, timing: Timetable, disturbed: set[int]) -> tuple[bool, float, int]:
     """A task that reads the wrong bytes goes wrong as it starts; a disturbed one, just before it ends."""
     number = difference.task.tile.task
     start_cycle, end_cycle = timing.tasks.get(number, (-1, -1))
@@ -94,7 +94,7 @@ def _runnable(result: Tables) -> Schedule:
     tensors = schedule.tiling.graph.tensors.values()
     # The arenas, what the tasks wrote, and the addresses and float64 copies of a few tensors at a time.
     needed_bytes = int(result.memories.peak_bytes.sum()) + 64 * max((tensor.size for tensor in tensors), default=0)
-    needed_bytes += sum(tensor.size_bytes for tensor in tensors if tensor.name not in schedule.tiling.layout.views)
+    needed_bytes += sum(tensor.size_bytes for tensor in tensors if tensor.name not in schedule.tiling.views.nodes)
     if needed_bytes > MAX_REPLAY_BYTES:
         raise TilegradError(
             f"Replaying {result.title} would need about {format_bytes(needed_bytes)} of memory; the limit is "
@@ -133,11 +133,11 @@ def _checked_batch(result: Tables, graph: Graph, batch: Batch | Sequence[Batch] 
     return given
 
 
-def _timing(result: Tables) -> Timing:
+def _timing(result: Tables) -> Timetable:
     def spans(table: pd.DataFrame, key: str) -> dict[int, tuple[int, int]]:
         joined = table.groupby(key).agg({"start_cycle": "min", "end_cycle": "max"})
         return dict(zip(joined.index.tolist(), map(tuple, joined.to_numpy().tolist()), strict=True))
 
-    rows = result.buffers[["buffer", *Placement._fields]].itertuples(index=False)
-    placements = {buffer: Placement(*place) for buffer, *place in rows}
-    return Timing(spans(result.tasks, "task"), spans(result.transfers, "transfer"), placements)
+    rows = result.buffers[["buffer", *Residence._fields]].itertuples(index=False)
+    placements = {buffer: Residence(*place) for buffer, *place in rows}
+    return Timetable(spans(result.tasks, "task"), spans(result.transfers, "transfer"), placements)

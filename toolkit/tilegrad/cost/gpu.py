@@ -29,7 +29,7 @@ _UNTILED_OPERATIONS = 8
 _PARTIAL_SUM_BYTES = 8  # written in FP32, and read back
 
 
-class Choice(NamedTuple):
+class BlockChoice(NamedTuple):
     cycles: float
     text: str
 
@@ -93,7 +93,7 @@ def kernel_kind(family: Family, nest: Nest) -> str:
 
 
 @lru_cache(maxsize=1 << 15)
-def best_choice(product: Product, machine: Machine, extents: tuple[int, ...]) -> Choice:
+def best_choice(product: Product, machine: Machine, extents: tuple[int, ...]) -> BlockChoice:
     """The fewest cycles; ties go to the fewest splits, then the smallest tile. A convolution is an implicit product."""
     datapath, data_type, blocks = machine.datapath, machine.data_type, machine.datapath.thread_blocks
     assert blocks is not None
@@ -107,7 +107,7 @@ def best_choice(product: Product, machine: Machine, extents: tuple[int, ...]) ->
     )
     best = int(cycles.argmin())
     if best == len(_MENU):
-        return Choice(float(cycles[best]), "on the lanes, without tiles")
+        return BlockChoice(float(cycles[best]), "on the lanes, without tiles")
     split, rows, columns = _MENU[best]
     parts = f", reduction split {split} ways" if split > 1 else ""
-    return Choice(float(cycles[best]), f"{rows} x {columns} tiles{parts} | waves: {int(menu.waves[0, best]):,}")
+    return BlockChoice(float(cycles[best]), f"{rows} x {columns} tiles{parts} | waves: {int(menu.waves[0, best]):,}")

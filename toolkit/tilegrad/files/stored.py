@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from tilegrad.errors import TilegradError
 
-Whole: TypeAlias = Annotated[int, Field(ge=0, lt=2**62)]
+StoredWhole: TypeAlias = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class DamagedError(TilegradError):

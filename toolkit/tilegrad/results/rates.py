@@ -12,7 +12,7 @@ from tilegrad.scheduler import Schedule
 
 def chip_macs_per_cycle(schedule: Schedule) -> float:
     """All cores together, each at the fastest data type among the step's products."""
-    patterns = {wave.group.pattern for wave in schedule.tiling.waves}
+    patterns = {group_step.group.pattern for group_step in schedule.tiling.group_steps}
     types = {member.data_type for pattern in patterns for member in pattern.members if member.family is Family.PRODUCT}
     return float(
         sum(

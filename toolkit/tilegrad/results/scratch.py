@@ -10,7 +10,7 @@ from tilegrad.errors import TilegradError
 from tilegrad.graph import Graph, Phase, Role
 from tilegrad.ops.core.scratch import Lifetime, declared_scratch
 from tilegrad.results.tables import Tables
-from tilegrad.tiler.layout import Layout
+from tilegrad.tiler.views import Views
 from tilegrad.training import unroll_micro_batches
 
 Row = tuple[str, str, str, str, str, int]
@@ -47,10 +47,10 @@ def scratch_table(source: Tables | Graph) -> pd.DataFrame:
 
 
 def _graph_rows(graph: Graph) -> Iterator[Row]:
-    layout = Layout(graph)
-    tasks = [node for node in graph.nodes if node.outputs[0] not in layout.views]
+    views = Views(graph)
+    tasks = [node for node in graph.nodes if node.outputs[0] not in views.nodes]
     later = (node for node in tasks if node.phase is not Phase.FORWARD)
-    read_later = {root for node in later for name in node.inputs for root in layout.stored(name)}
+    read_later = {root for node in later for name in node.inputs for root in views.stored(name)}
     for node in tasks:
         for name in node.outputs:
             if graph.tensors[name].role is Role.SCRATCH:

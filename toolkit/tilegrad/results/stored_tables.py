@@ -10,7 +10,7 @@ import pandas as pd
 
 from tilegrad.errors import TilegradError
 from tilegrad.files.archives import Archive
-from tilegrad.files.stored import Record, Whole
+from tilegrad.files.stored import Record, StoredWhole
 from tilegrad.graph import Array
 
 # A few bytes can repeat a long name in every row.
@@ -28,7 +28,7 @@ class StoredColumn(Record):
 
 
 class StoredTable(Record):
-    rows: Whole
+    rows: StoredWhole
     columns: dict[str, StoredColumn]
 
 

@@ -100,13 +100,13 @@ def _vector_cycles(task: Task) -> float:
 
 def _saved_for_backward_bytes(tiling: Tiling) -> int:
     """The forward results and data inputs that a later phase reads, each stored tensor once."""
-    graph, layout = tiling.graph, tiling.layout
-    tasks = [node for node in graph.nodes if node.outputs[0] not in layout.views]
+    graph, views = tiling.graph, tiling.views
+    tasks = [node for node in graph.nodes if node.outputs[0] not in views.nodes]
     forward = {*graph.inputs, *(name for node in tasks if node.phase is Phase.FORWARD for name in node.outputs)}
     later = (node for node in tasks if node.phase in (Phase.BACKWARD, Phase.RECOMPUTE))
     saved = [
         graph.tensors[name]
-        for name in forward & {r for node in later for name in node.inputs for r in layout.stored(name)}
+        for name in forward & {r for node in later for name in node.inputs for r in views.stored(name)}
     ]
     return sum(tensor.size_bytes for tensor in saved if tensor.role not in (Role.PARAMETER, Role.FROZEN))
 
@@ -139,9 +139,9 @@ def _operator_rows(schedule: Schedule) -> list[_OperatorRow]:
     tiling = schedule.tiling
     rows: dict[str, _OperatorRow] = {}
     for node in tiling.graph.nodes:
-        if node.source not in rows or node.outputs[0] not in tiling.layout.views:
+        if node.source not in rows or node.outputs[0] not in tiling.views.nodes:
             rows[node.source] = _OperatorRow(node.source, node.op_type, node.phase.value, group=node.source)
-    for group in dict.fromkeys(wave.group for wave in tiling.waves):
+    for group in dict.fromkeys(group_step.group for group_step in tiling.group_steps):
         for member, node in enumerate(group.nodes):
             row, macs = rows[node.source], group.pattern.member_macs(member, group.pattern.box)
             if macs or not row.macs:

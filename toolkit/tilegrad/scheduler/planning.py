@@ -1,4 +1,4 @@
-"""Decides, for one wave, which operands stay on chip whole and which stream through staging buffers."""
+"""Decides, for one group step, which operands stay on chip whole and which stream through staging buffers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from tilegrad.memory.arena import Placement
 from tilegrad.ops.core.regions import Region, intersection, remainder, volume
 from tilegrad.scheduler.records import Buffer, Piece
 from tilegrad.scheduler.residency import Residency
-from tilegrad.tiler import Tiling, Wave
+from tilegrad.tiler import GroupStep, Tiling
 from tilegrad.tiler.blocking import Blocking, best_blocking
 from tilegrad.tiler.footprints import footprint, region_elements
 
 _TRIFLE = 1 / 64  # of a memory; an operand this small is always kept
-_NEAR_WAVES = 4
+_NEAR_GROUP_STEPS = 4
 _MOST_SHRINK = 8
 _MAX_SHARING_TILES = 8
 
@@ -27,7 +27,7 @@ class Fetch(NamedTuple):
     """A piece that some tiles lack."""
 
     piece: Piece
-    tiles: list[int]  # positions in the wave
+    tiles: list[int]  # positions in the group step
 
 
 @dataclass
@@ -38,17 +38,19 @@ class Plan:
     places: dict[str, list[tuple[tuple[int, int] | None, Placement]]]
 
 
-class WavePlanner:
-    """Construct it for a wave, then ask for `plan()`."""
+class GroupStepPlanner:
+    """Construct it for a group step, then ask for `plan()`."""
 
-    def __init__(self, tiling: Tiling, residency: Residency, wave: Wave, start_cycle: int) -> None:
-        pool, self.tuning = wave.allocation.pool, tiling.strategy.tuning
-        self.residency, self.wave, self.pool, self.start_cycle = residency, wave, pool, start_cycle
-        self.pattern = wave.group.pattern
+    def __init__(self, tiling: Tiling, residency: Residency, group_step: GroupStep, start_cycle: int) -> None:
+        core_set, self.tuning = group_step.allocation.core_set, tiling.strategy.tuning
+        self.residency, self.group_step, self.core_set, self.start_cycle = residency, group_step, core_set, start_cycle
+        self.pattern = group_step.group.pattern
         self.operands = (*self.pattern.reads, *self.pattern.writes)
-        self.homes = [tiling.accelerator.cores[tile.core].homes for tile in wave.tiles]
-        self.extents = tuple(max(map(len, spans)) for spans in zip(*(tile.box for tile in wave.tiles), strict=True))
-        self.sharers = pool.sharers[len(wave.tiles) - 1]
+        self.homes = [tiling.accelerator.cores[tile.core].homes for tile in group_step.tiles]
+        self.extents = tuple(
+            max(map(len, spans)) for spans in zip(*(tile.box for tile in group_step.tiles), strict=True)
+        )
+        self.sharers = core_set.sharers[len(group_step.tiles) - 1]
         self._survey()
 
     def memory(self, tile: int, operand: int) -> str:
@@ -68,7 +70,7 @@ class WavePlanner:
             [self.residency.buffers[number] for name in homes for number in self.residency.arenas[name].buffers()]
         )
         nothing = (False,) * len(self.operands)
-        share = tuple(size // self.sharers for size in self.pool.capacity_bytes)
+        share = tuple(size // self.sharers for size in self.core_set.capacity_bytes)
         smallest = self._blocking(nothing, share, share)
         plan = self._placed(nothing, smallest) if smallest else None
         assert plan, "the tiler checked that the smallest sub-tile fits"
@@ -89,7 +91,7 @@ class WavePlanner:
 
     def _survey(self) -> None:
         """Find what each tile has at hand, what it lacks, and how much keeping each operand would take."""
-        residency, tiles = self.residency, self.wave.tiles
+        residency, tiles = self.residency, self.group_step.tiles
         self.local: list[list[list[Piece]]] = [[[] for _ in self.pattern.reads] for _ in tiles]
         self.fetches: list[list[Fetch]] = []
         self.pinned: dict[int, Buffer] = {}
@@ -123,7 +125,7 @@ class WavePlanner:
         for buffer in self.pinned.values():
             held[buffer.memory] = held.get(buffer.memory, 0) + buffer.size_bytes
         by_slot = list(zip(*self.homes, strict=True))
-        self.capacity = self.pool.capacity_bytes
+        self.capacity = self.core_set.capacity_bytes
         self.room = [
             size - max(held.get(name, 0) for name in names) for size, names in zip(self.capacity, by_slot, strict=True)
         ]
@@ -131,11 +133,11 @@ class WavePlanner:
 
     def _overwritable(self) -> dict[int, int]:
         """For some writes, a read of an intermediate that nothing needs afterwards."""
-        group, residency, found = self.wave.group, self.residency, dict[int, int]()
+        group, residency, found = self.group_step.group, self.residency, dict[int, int]()
         for write, read in self.pattern.overwrites:
             name = group.reads[read]
-            readers = [parts for parts in self.wave.tiles[0].reads if any(root == name for root, _ in parts)]
-            covered = sum(volume(tile.writes[write][1]) for tile in self.wave.tiles)
+            readers = [parts for parts in self.group_step.tiles[0].reads if any(root == name for root, _ in parts)]
+            covered = sum(volume(tile.writes[write][1]) for tile in self.group_step.tiles)
             if (
                 write not in found
                 and read not in found.values()
@@ -153,7 +155,7 @@ class WavePlanner:
             len(local[read]) == 1
             and local[read][0].buffer.region == tile.writes[write][1]
             and local[read][0].buffer.memory == homes[Slot.OUTPUT]
-            for local, tile, homes in zip(self.local, self.wave.tiles, self.homes, strict=True)
+            for local, tile, homes in zip(self.local, self.group_step.tiles, self.homes, strict=True)
         )
 
     def _options(self) -> Iterator[tuple[tuple[bool, ...], Blocking]]:
@@ -184,15 +186,15 @@ class WavePlanner:
             offer(kept, 2 * shrink)  # the free ranges were too short for it
 
     def _is_worth_keeping_output(self, at: int) -> bool:
-        (name, region), size = self.wave.tiles[0].writes[at - len(self.pattern.reads)], self.keep_bytes[at]
+        (name, region), size = self.group_step.tiles[0].writes[at - len(self.pattern.reads)], self.keep_bytes[at]
         slot = self.operands[at].slot
-        if self.pool.datapath.thread_blocks:
+        if self.core_set.datapath.thread_blocks:
             return self.residency.next_use(name, region) is not None  # a kernel stores its results as it runs
         if self.residency.next_use(name, region) is not None or size <= self.capacity[slot] * _TRIFLE:
             return True
         # A result that waits on chip for the link frees the core, which only helps if more work follows.
         return size <= min(self.free[slot], self.capacity[slot] * self.tuning.staging_share) and bool(
-            self.residency.wave < self.residency.last_wave
+            self.residency.group_step < self.residency.last_group_step
         )
 
     def _is_worth_keeping_input(self, at: int) -> bool:
@@ -200,14 +202,14 @@ class WavePlanner:
         capacity = self.capacity[read.slot]
         if not size:
             return True
-        if self.pool.datapath.thread_blocks:
+        if self.core_set.datapath.thread_blocks:
             return False  # a kernel loads its inputs as it runs
         if read.is_lookup and footprint(self.pattern, read, self.extents) < region_elements(
             self.pattern, read, self.extents
         ):
             return False
         distances = [each for fetch in self.fetches[at] if (each := residency.next_use(*fetch.piece[1:]))]
-        near = _NEAR_WAVES * (_NEAR_WAVES if self.wave.allocation.repeats else 1)
+        near = _NEAR_GROUP_STEPS * (_NEAR_GROUP_STEPS if self.group_step.allocation.repeats else 1)
         if distances and (size <= self.free[read.slot] / 2 or (min(distances) <= near and size <= capacity / 2)):
             return True
         if size > capacity * self.tuning.prefetch_share:
@@ -220,7 +222,7 @@ class WavePlanner:
             not any(self.local[0][at]) and shown_bytes > 2 * size
         ):
             return True
-        since = max(residency.ready_cycle(piece), self.start_cycle - 8 * cycles * len(self.wave.tiles))
+        since = max(residency.ready_cycle(piece), self.start_cycle - 8 * cycles * len(self.group_step.tiles))
         return path.held[0].idle_cycles(since, self.start_cycle) > cycles / 2
 
     def _within_room(self, wanted: list[int]) -> tuple[bool, ...]:
@@ -229,7 +231,7 @@ class WavePlanner:
         room = list(self.room)
         complete = len({*wanted, *(at for at, nothing in enumerate(kept) if nothing)}) == len(kept)
         for at in wanted:
-            home = self.pool.home_of_slot[self.operands[at].slot]
+            home = self.core_set.home_of_slot[self.operands[at].slot]
             reserve = (
                 0
                 if complete and sum(self.keep_bytes) <= min(self.room)
@@ -244,12 +246,12 @@ class WavePlanner:
         most, free = list(self.room), list(self.free)
         for operand, size, stays in zip(self.operands, self.keep_bytes, kept, strict=True):
             if stays:
-                most[self.pool.home_of_slot[operand.slot]] -= size
-                free[self.pool.home_of_slot[operand.slot]] -= size
+                most[self.core_set.home_of_slot[operand.slot]] -= size
+                free[self.core_set.home_of_slot[operand.slot]] -= size
         return self._blocking(
             kept,
             tuple(_rounded_down(size // (self.sharers * shrink), 2) for size in most),
-            # Some staging is always worth its evictions, as later waves use the same space.
+            # Some staging is always worth its evictions, as later group steps use the same space.
             tuple(
                 _rounded_down(max(size, int(whole * self.tuning.staging_share / 2)) // self.sharers, 1)
                 for size, whole in zip(free, self.capacity, strict=True)
@@ -257,11 +259,11 @@ class WavePlanner:
         )
 
     def _blocking(self, kept: tuple[bool, ...], most: tuple[int, ...], free: tuple[int, ...]) -> Blocking | None:
-        room = self.pool.room(len(self.wave.tiles), most, free)._replace(
-            least_sub_tiles=self.wave.allocation.least_sub_tiles
+        room = self.core_set.room(len(self.group_step.tiles), most, free)._replace(
+            least_sub_tiles=self.group_step.allocation.least_sub_tiles
         )
         return best_blocking(
-            self.pattern, self.extents, self.pool.datapath, tuple(not each for each in kept), room, True
+            self.pattern, self.extents, self.core_set.datapath, tuple(not each for each in kept), room, True
         )
 
     def _refetched(self, kept: tuple[bool, ...], blocking: Blocking) -> list[int]:
@@ -280,7 +282,9 @@ class WavePlanner:
         reads = len(self.pattern.reads)
         size = sum(size for at, size in enumerate(self.keep_bytes) if kept[at] == (at < reads))
         return (
-            size / self.sharers / (self.pool.offchip_bytes_per_cycle[len(self.wave.tiles) - 1] / len(self.wave.tiles))
+            size
+            / self.sharers
+            / (self.core_set.offchip_bytes_per_cycle[len(self.group_step.tiles) - 1] / len(self.group_step.tiles))
         )
 
     def _placed(self, kept: tuple[bool, ...], blocking: Blocking) -> Plan | None:
@@ -290,12 +294,12 @@ class WavePlanner:
             if at < reads:
                 for number, (piece, positions) in enumerate(self.fetches[at]):
                     size = residency.size_bytes(piece.tensor, piece.region)
-                    lead = int(2 * size * len(self.wave.tiles) / self.pool.offchip_bytes_per_cycle[0])
+                    lead = int(2 * size * len(self.group_step.tiles) / self.core_set.offchip_bytes_per_cycle[0])
                     wanted_cycle = max(piece.buffer.ready_cycle, self.start_cycle - lead)
                     for position in positions:
                         requests.setdefault(self.memory(position, at), {})[at, number] = (size, wanted_cycle)
             elif at - reads not in self.in_place:
-                for position, tile in enumerate(self.wave.tiles):
+                for position, tile in enumerate(self.group_step.tiles):
                     size = residency.size_bytes(*tile.writes[at - reads])
                     requests.setdefault(self.memory(position, at), {})[at, position] = (size, self.start_cycle)
         for homes in self.homes:
@@ -316,7 +320,7 @@ class WavePlanner:
 
 
 def _rounded_down(size: int, bits: int) -> int:
-    """A size with only its top bits, so that waves in similar states share one search."""
+    """A size with only its top bits, so that group steps in similar states share one search."""
     shift = max(0, size.bit_length() - bits)
     return max(0, size) >> shift << shift
 

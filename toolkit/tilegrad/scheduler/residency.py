@@ -16,25 +16,25 @@ _DETOUR_FACTOR = 4  # an on-chip route this much slower than the way through off
 class Residency:
     def __init__(self, tiling: Tiling, fabric: Fabric) -> None:
         graph, chip = tiling.graph, tiling.accelerator
-        self.tensors, self.fabric, self.offchip_name = tiling.layout.tensors, fabric, chip.offchip.name
+        self.tensors, self.fabric, self.offchip_name = tiling.views.tensors, fabric, chip.offchip.name
         self.arenas = {memory.name: Arena(memory.capacity_bytes, memory.alignment_bytes) for memory in chip.memories}
         self.buffers: list[Buffer] = []
         self.offchip: dict[str, Buffer] = {}
-        self.results = tiling.layout.results
+        self.results = tiling.views.results
         self.state_of = {new: state for state, new in graph.updates.items()}
-        self.wave, self.last_wave, self.phase = 0, len(tiling.waves) - 1, Phase.FORWARD
+        self.group_step, self.last_group_step, self.phase = 0, len(tiling.group_steps) - 1, Phase.FORWARD
         self._made_in = {name: node.phase for node in graph.nodes for name in node.outputs}
         self._onchip: dict[str, dict[str, list[Buffer]]] = {}  # tensor -> memory -> buffers
         self._stored: dict[str, list[tuple[Region, int]]] = {}  # when each region reached off-chip memory
         self._last_read_cycle: dict[str, int] = {}  # off chip
-        self._uses = Uses(tiling.waves)
+        self._uses = Uses(tiling.group_steps)
 
     def next_use(self, tensor: str, region: Region | None = None) -> int | None:
-        """How many waves after this one a tensor, or a region of it, is next read."""
-        return self._uses.distance(tensor, region, self.wave)
+        """How many group steps after this one a tensor, or a region of it, is next read."""
+        return self._uses.distance(tensor, region, self.group_step)
 
     def is_spent(self, tensor: str) -> bool:
-        """Whether this wave is the last to need an intermediate."""
+        """Whether this group step is the last to need an intermediate."""
         return tensor in self._made_in and tensor not in self.results and not self.next_use(tensor)
 
     def hand_over(self, old: Buffer, tensor: str) -> Buffer:
@@ -157,9 +157,9 @@ class Residency:
         self.arenas[buffer.memory].release(buffer.offset_bytes, buffer.end_cycle)
 
     def retire(self, tensors: list[str]) -> None:
-        """Free what this wave was the last to need."""
+        """Free what this group step was the last to need."""
         for tensor in tensors:
-            if not self._uses.pass_by(tensor, self.wave):
+            if not self._uses.pass_by(tensor, self.group_step):
                 for buffers in self._onchip.pop(tensor, {}).values():
                     for buffer in buffers:
                         self.release(buffer)

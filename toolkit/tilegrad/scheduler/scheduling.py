@@ -1,4 +1,4 @@
-"""A list scheduler: waves are placed in issue order, and their transfers go wherever the links are idle."""
+"""A list scheduler: group steps are placed in issue order, and their transfers go wherever the links are idle."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from tilegrad.errors import TilegradError
 from tilegrad.graph import Phase, Role
 from tilegrad.memory.packing import MAX_ARENA_BYTES, pack
 from tilegrad.scheduler.fabric import Fabric
-from tilegrad.scheduler.planning import WavePlanner
+from tilegrad.scheduler.group_steps import GroupStepRun
+from tilegrad.scheduler.planning import GroupStepPlanner
 from tilegrad.scheduler.records import Buffer, Schedule, Task
 from tilegrad.scheduler.residency import Residency
-from tilegrad.scheduler.waves import WaveRun
 from tilegrad.tiler import Tiling
 from tilegrad.tiler.records import tile_macs
 
@@ -24,7 +24,7 @@ MAX_COUNT = 1 << 62  # of a step's cycles, MACs or bytes moved: the tables hold 
 def schedule_tiles(tiling: Tiling) -> Schedule:
     chip = tiling.accelerator
     _require_within(tiling, "cycles", tiling.lower_bound_cycles)
-    groups = dict.fromkeys(wave.group for wave in tiling.waves)
+    groups = dict.fromkeys(group_step.group for group_step in tiling.group_steps)
     _require_within(tiling, "MACs", sum(tile_macs(group.pattern, group.pattern.box) for group in groups))
     fabric = Fabric(chip, scarcity=max(0, 1 / tiling.compute_weight - 1))
     residency = Residency(tiling, fabric)
@@ -32,17 +32,17 @@ def schedule_tiles(tiling: Tiling) -> Schedule:
     shared_memories = {name for name, count in users.items() if count > 1}
     free_cycle = [0] * len(chip.cores)
     tasks: list[Task] = []
-    for residency.wave, wave in enumerate(tiling.waves):
+    for residency.group_step, group_step in enumerate(tiling.group_steps):
         stop_if_cancelled()
-        residency.phase = wave.group.main.phase
+        residency.phase = group_step.group.main.phase
         # Recomputing ahead of need on an idle core would hold the very memory that it is meant to save.
         floor = tasks[-1].start_cycle if tasks and residency.phase is Phase.RECOMPUTE else 0
         earliest = [
             max([floor, free_cycle[tile.core], *(tasks[each].end_cycle for each in tile.producers)])
-            for tile in wave.tiles
+            for tile in group_step.tiles
         ]
-        planner = WavePlanner(tiling, residency, wave, min(earliest))
-        for task in WaveRun(tiling, planner, planner.plan(), shared_memories).run(earliest):
+        planner = GroupStepPlanner(tiling, residency, group_step, min(earliest))
+        for task in GroupStepRun(tiling, planner, planner.plan(), shared_memories).run(earliest):
             free_cycle[task.tile.core] = task.end_cycle
             tasks.append(task)
         _require_within(tiling, "cycles", tasks[-1].end_cycle)

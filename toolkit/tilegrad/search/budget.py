@@ -12,9 +12,9 @@ from tilegrad.scheduler import Schedule
 from tilegrad.search.recompute_choice import Choice, Chooser
 from tilegrad.search.strategies import Search
 from tilegrad.tiler import Strategy
-from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.order import issue_order
 from tilegrad.tiler.updates import with_safe_updates
+from tilegrad.tiler.views import Views
 from tilegrad.training import with_recomputation
 
 _ATTEMPTS = 4
@@ -55,8 +55,8 @@ def within_budget(step: Graph, budget_bytes: int, plan: Callable[[Graph], Search
 def _recomputed(plain: Planned, budget_bytes: int, plan: Callable[[Graph], Search], strategy: Strategy) -> Planned:
     step = plain.step
     safe = with_safe_updates(step)
-    layout = Layout(safe)
-    chooser = Chooser(issue_order(safe, layout, strategy.early_updates), layout, plain.schedule.tiling)
+    views = Views(safe)
+    chooser = Chooser(issue_order(safe, views, strategy.early_updates), views, plain.schedule.tiling)
     tried: dict[frozenset[str], Planned] = {frozenset(): plain}
 
     def attempt(choice: Choice) -> Planned:

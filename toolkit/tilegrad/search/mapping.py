@@ -153,7 +153,7 @@ def _recomputed_tensors(step: Graph) -> list[str]:
 def exported(tiling: Tiling, step: Graph) -> dict[str, Any]:
     """The mapping that gives this tiling again. `step` is its graph before micro-batches were unrolled."""
     nodes, groups = {}, []
-    for group, allocation in {wave.group: wave.allocation for wave in tiling.waves}.items():
+    for group, allocation in {group_step.group: group_step.allocation for group_step in tiling.group_steps}.items():
         names = axis_names(group.pattern)
         entry: dict[str, Any] = {"cores": [tiling.accelerator.cores[core].name for core in allocation.cores]}
         for key, counts in (("split", allocation.parts), ("sub_tiles", allocation.least_sub_tiles)):

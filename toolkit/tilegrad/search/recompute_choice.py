@@ -15,9 +15,9 @@ import numpy as np
 from tilegrad.cost import compute_cycles, supports
 from tilegrad.graph import Node, Phase, Role
 from tilegrad.tiler import Tiling
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.members import member_of
-from tilegrad.tiler.pools import Pool
+from tilegrad.tiler.core_sets import CoreSet
+from tilegrad.tiler.node_shapes import node_shape
+from tilegrad.tiler.views import Views
 
 _SMALL_SHARE = 1 / 16  # an ancestor this much smaller than the dropped tensor is kept, to end the walk back
 _MAX_WALK = 96
@@ -40,13 +40,13 @@ class _Drop(NamedTuple):
 class Chooser:
     """`order` lists the step's tasks in issue order; `plain` is its tiling without recomputation."""
 
-    def __init__(self, order: Sequence[Node], layout: Layout, plain: Tiling) -> None:
+    def __init__(self, order: Sequence[Node], views: Views, plain: Tiling) -> None:
         self.order = order
-        self.reads = [tuple(dict.fromkeys(r for name in node.inputs for r in layout.stored(name))) for node in order]
+        self.reads = [tuple(dict.fromkeys(r for name in node.inputs for r in views.stored(name))) for node in order]
         self.maker = {name: at for at, node in enumerate(order) for name in node.outputs}
         self.last_forward_use = dict(self.maker)
         self.later_uses: dict[str, tuple[int, int]] = {}  # the first and the last
-        self.pinned = set(layout.results)
+        self.pinned = set(views.results)
         for at, (node, roots) in enumerate(zip(order, self.reads, strict=True)):
             for root in (root for root in roots if root in self.maker):
                 if node.phase is Phase.FORWARD or order[self.maker[root]].phase is not Phase.FORWARD:
@@ -55,18 +55,20 @@ class Chooser:
                     self.later_uses[root] = (self.later_uses.get(root, (at, at))[0], at)
                     self.pinned.update([root] if node.phase is Phase.OPTIMIZER else [])
         # What never leaves a fused group takes no room, unless the backward pass comes to need it.
-        written = {name.removesuffix("@0") for wave in plain.waves for name in wave.group.writes}
-        self.size = {name: layout.tensors[name].size_bytes for name in self.maker}
+        written = {name.removesuffix("@0") for group_step in plain.group_steps for name in group_step.group.writes}
+        self.size = {name: views.tensors[name].size_bytes for name in self.maker}
         self.room = {
             name: size
             * (
                 name in written
-                and layout.tensors[name].role not in (Role.STATE, Role.PARAMETER)
-                and name not in layout.results
+                and views.tensors[name].role not in (Role.STATE, Role.PARAMETER)
+                and name not in views.results
             )
             for name, size in self.size.items()
         }
-        self.cycles = [self._cycles(node, layout, plain.pools) if node.phase is Phase.FORWARD else 0 for node in order]
+        self.cycles = [
+            self._cycles(node, views, plain.core_sets) if node.phase is Phase.FORWARD else 0 for node in order
+        ]
         self.plain = Choice(frozenset(), 0, self._live_bytes([]))
         largest = max((self.size[name] for name in self.later_uses), default=0)
         total = sum(self.size[name] for name in self.later_uses)
@@ -213,15 +215,15 @@ class Chooser:
         return _Drop(tuple(nodes), tuple(tensors), sum(self.cycles[node] for node in nodes)), stops
 
     @staticmethod
-    def _cycles(node: Node, layout: Layout, pools: Sequence[Pool]) -> float:
-        """The longer of a node's arithmetic and its off-chip traffic, on the pool that is best at it."""
-        member = member_of(node, layout.tensors)
-        moved_bytes = sum(layout.tensors[name].size_bytes for name in (*node.inputs, *node.outputs))
+    def _cycles(node: Node, views: Views, core_sets: Sequence[CoreSet]) -> float:
+        """The longer of a node's arithmetic and its off-chip traffic, on the core set that is best at it."""
+        member = node_shape(node, views.tensors)
+        moved_bytes = sum(views.tensors[name].size_bytes for name in (*node.inputs, *node.outputs))
         return min(
             max(
-                compute_cycles(member.whole_work, pool.datapath) / len(pool.cores),
-                moved_bytes / pool.offchip_bytes_per_cycle[-1],
+                compute_cycles(member.whole_work, core_set.datapath) / len(core_set.cores),
+                moved_bytes / core_set.offchip_bytes_per_cycle[-1],
             )
-            for pool in pools
-            if member.family in pool.families and supports(pool.datapath, member.family, member.data_type)
+            for core_set in core_sets
+            if member.family in core_set.families and supports(core_set.datapath, member.family, member.data_type)
         )

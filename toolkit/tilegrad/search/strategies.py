@@ -66,7 +66,7 @@ class Search:
         if self._has_doubtful_stacks():
             self._try(_tuned(tiling.strategy, band_share=0))
         busy_cycles = sum(cost.cycles for task in first.tasks for cost in task.costs)
-        most = max(len(pool.cores) for pool in tiling.pools)
+        most = max(len(core_set.cores) for core_set in tiling.core_sets)
         fewer = [1 << power for power in reversed(range((most - 1).bit_length())) if not tiling.strategy.pins]
         others = [_tuned(tiling.strategy, most_cores=n) for n in fewer if busy_cycles / n < 0.8 * first.latency_cycles]
         others += [_tuned(tiling.strategy, costly_fusion=False), _tuned(tiling.strategy, compute_weight=1.0)]
@@ -102,22 +102,22 @@ class Search:
         return (excess, *OBJECTIVES[self.objective](schedule))
 
     def _link_cycles(self, offchip_bytes: int) -> float:
-        return offchip_bytes / max(pool.offchip_bytes_per_cycle[-1] for pool in self.first.tiling.pools)
+        return offchip_bytes / max(core_set.offchip_bytes_per_cycle[-1] for core_set in self.first.tiling.core_sets)
 
     def _has_doubtful_stacks(self) -> bool:
         """Stacks save traffic, and their small bands idle the cores. They surely pay only where the links are full."""
         tiling = self.first.tiling
-        if tiling.strategy.pins or not any(wave.allocation.repeats for wave in tiling.waves):
+        if tiling.strategy.pins or not any(group_step.allocation.repeats for group_step in tiling.group_steps):
             return False
         return self._link_cycles(self.first.offchip_bytes) < _FULL_LINKS * self.first.latency_cycles
 
     def _has_fused_large_tensors(self) -> bool:
         """Whether fusion keeps more bytes off the links than the step moves, so that undoing it is hopeless."""
         tiling = self.first.tiling
-        room = max(pool.pooled_bytes for pool in tiling.pools)
+        room = max(core_set.combined_bytes for core_set in tiling.core_sets)
         hidden = (
-            tiling.layout.tensors[name].size_bytes
-            for group in dict.fromkeys(wave.group for wave in tiling.waves)
+            tiling.views.tensors[name].size_bytes
+            for group in dict.fromkeys(group_step.group for group_step in tiling.group_steps)
             if len({node.source for node in group.nodes}) > 1
             for node in group.nodes
             for name in node.outputs

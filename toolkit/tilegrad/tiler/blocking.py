@@ -16,7 +16,7 @@ from tilegrad.cost.loops import WINDOW_LABELS
 from tilegrad.graph import Array
 from tilegrad.ops import Family
 from tilegrad.tiler.footprints import footprint, region_elements
-from tilegrad.tiler.pattern import Operand, Pattern
+from tilegrad.tiler.group_shapes import GroupShape, Operand
 
 _GRID_POINTS = 1500
 _FINE_GRID_POINTS = 12000
@@ -61,14 +61,14 @@ class Blocking:
 
 
 @lru_cache(maxsize=8192)
-def member_cycles(pattern: Pattern, extents: tuple[int, ...], datapath: Datapath) -> float:
+def member_cycles(pattern: GroupShape, extents: tuple[int, ...], datapath: Datapath) -> float:
     members = range(len(pattern.members))
     return sum(compute_cycles(pattern.work(member, extents, extents), datapath) for member in members)
 
 
 @lru_cache(maxsize=16384)
 def member_costs(
-    pattern: Pattern, extents: tuple[int, ...], block: tuple[int, ...], datapath: Datapath
+    pattern: GroupShape, extents: tuple[int, ...], block: tuple[int, ...], datapath: Datapath
 ) -> tuple[Cost, ...]:
     block = tuple(map(min, block, extents))
     return tuple(tile_cost(pattern.work(member, extents, block), datapath) for member in range(len(pattern.members)))
@@ -76,7 +76,7 @@ def member_costs(
 
 @lru_cache(maxsize=32768)
 def best_blocking(
-    pattern: Pattern,
+    pattern: GroupShape,
     extents: tuple[int, ...],
     datapath: Datapath,
     streamed: tuple[bool, ...],
@@ -98,7 +98,7 @@ def best_blocking(
     return min((each for each in (found, finer) if each), key=lambda each: each.cycles, default=None)
 
 
-def _granules(pattern: Pattern, extents: tuple[int, ...], datapath: Datapath) -> list[int]:
+def _granules(pattern: GroupShape, extents: tuple[int, ...], datapath: Datapath) -> list[int]:
     """For each axis, the multiple of which a sub-tile must be to keep the array full."""
     granules = [1] * len(extents)
     main = pattern.main
@@ -111,7 +111,7 @@ def _granules(pattern: Pattern, extents: tuple[int, ...], datapath: Datapath) ->
 
 
 def _sizes_to_try(
-    pattern: Pattern, extents: tuple[int, ...], granules: list[int], points: int
+    pattern: GroupShape, extents: tuple[int, ...], granules: list[int], points: int
 ) -> tuple[list[list[int]], bool]:
     """For each axis, about halving from the whole. Also whether that is every size there is to try."""
     if points == 1:
@@ -138,7 +138,7 @@ def _sizes_to_try(
 class _Grid:
     """Candidate sub-tiles as arrays, with everything that does not depend on where the operands are."""
 
-    def __init__(self, pattern: Pattern, extents: tuple[int, ...], datapath: Datapath, points: int) -> None:
+    def __init__(self, pattern: GroupShape, extents: tuple[int, ...], datapath: Datapath, points: int) -> None:
         self.pattern, self.extents, self.datapath = pattern, extents, datapath
         granules = _granules(pattern, extents, datapath)
         options, self.complete = _sizes_to_try(pattern, extents, granules, points)

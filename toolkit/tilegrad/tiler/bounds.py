@@ -10,13 +10,13 @@ from tilegrad.graph import Graph, Node
 from tilegrad.ops import Family
 from tilegrad.ops.core.nest import region_of
 from tilegrad.ops.core.regions import volume, whole
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.members import member_of
+from tilegrad.tiler.node_shapes import node_shape
+from tilegrad.tiler.views import Views
 
 
-def compute_bound_cycles(nodes: Sequence[Node], layout: Layout, accelerator: Accelerator) -> float:
+def compute_bound_cycles(nodes: Sequence[Node], views: Views, accelerator: Accelerator) -> float:
     """All MACs at the rate of the fastest data type among them, as cores may work on different types at once."""
-    members = [member for node in nodes if (member := member_of(node, layout.tensors)).family is Family.PRODUCT]
+    members = [member for node in nodes if (member := node_shape(node, views.tensors)).family is Family.PRODUCT]
     types = {member.data_type for member in members}
     rate = sum(
         max(
@@ -29,7 +29,7 @@ def compute_bound_cycles(nodes: Sequence[Node], layout: Layout, accelerator: Acc
     return sum(member.nest.points(member.nest.box) for member in members) / rate if rate else 0.0
 
 
-def compulsory_bytes(graph: Graph, nodes: Sequence[Node], layout: Layout) -> tuple[int, int]:
+def compulsory_bytes(graph: Graph, nodes: Sequence[Node], views: Views) -> tuple[int, int]:
     """The bytes that must be read from off-chip memory, and those that must be written to it.
 
     Of each tensor that starts off chip, the largest part that one node touches. Data-dependent reads count nothing.
@@ -37,18 +37,18 @@ def compulsory_bytes(graph: Graph, nodes: Sequence[Node], layout: Layout) -> tup
     made = {name for node in nodes for name in node.outputs}
     read: dict[str, int] = {}
     for node in nodes:
-        nest = member_of(node, layout.tensors).nest
+        nest = node_shape(node, views.tensors).nest
         for name, index_map in zip(node.inputs, nest.inputs, strict=True):
-            if not made.issuperset(layout.stored(name)) and not any(index.lookup for index in index_map):
-                touched = region_of(index_map, nest.box, layout.tensors[name].shape)
-                for root, region in layout.resolve(name, touched) if nest.points(nest.box) else ():
+            if not made.issuperset(views.stored(name)) and not any(index.lookup for index in index_map):
+                touched = region_of(index_map, nest.box, views.tensors[name].shape)
+                for root, region in views.resolve(name, touched) if nest.points(nest.box) else ():
                     if root not in made:
-                        read[root] = max(read.get(root, 0), volume(region) * layout.tensors[root].dtype.itemsize)
+                        read[root] = max(read.get(root, 0), volume(region) * views.tensors[root].dtype.itemsize)
     written: dict[str, int] = {}
     for name in (*graph.outputs, *graph.updates.values()):
-        for root, region in layout.resolve(name, whole(layout.tensors[name].shape)):
+        for root, region in views.resolve(name, whole(views.tensors[name].shape)):
             if root in made:
-                written[root] = max(written.get(root, 0), volume(region) * layout.tensors[root].dtype.itemsize)
+                written[root] = max(written.get(root, 0), volume(region) * views.tensors[root].dtype.itemsize)
     return sum(read.values()), sum(written.values())
 
 

@@ -14,10 +14,10 @@ from tilegrad.graph import Node, Role, Tensor
 from tilegrad.ops.core.nest import Box
 from tilegrad.ops.core.operator import working_dtype
 from tilegrad.ops.core.regions import Region, hull, intersection, volume
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.pattern import with_partial_writes
-from tilegrad.tiler.pools import Pool
-from tilegrad.tiler.records import Allocation, Group, Part, Tile, Wave
+from tilegrad.tiler.core_sets import CoreSet
+from tilegrad.tiler.group_shapes import with_partial_writes
+from tilegrad.tiler.records import Allocation, Group, GroupStep, Part, Tile
+from tilegrad.tiler.views import Views
 
 _MAX_PARTS = 4  # of one stored tensor behind one operand; more are moved as their hull
 _FAN_OUT = 16
@@ -32,14 +32,14 @@ class _Written(NamedTuple):
 
 
 class Cutter:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.waves: list[Wave] = []
+    def __init__(self, views: Views) -> None:
+        self.views = views
+        self.group_steps: list[GroupStep] = []
         self._tasks = 0
         self._written: dict[str, list[list[_Written]]] = {}  # for each tensor, the open list at each level of a tree
 
     def cut(self, group: Group, allocation: Allocation, box: Box) -> None:
-        """Add the tiles of a box of the group. Those beyond the number of cores go in further waves."""
+        """Add the tiles of a box of the group. Those beyond the number of cores go in further group steps."""
         reduced = [axis.reduction for axis in group.pattern.axes]
         cuts = [
             [span[at * len(span) // count : (at + 1) * len(span) // count] for at in range(count)]
@@ -54,23 +54,23 @@ class Cutter:
             if all(part):
                 tiles.append(self._tile(group, part, allocation.cores[number % len(allocation.cores)], slab))
             if tiles and ((number + 1) % len(allocation.cores) == 0 or number + 1 == math.prod(allocation.parts)):
-                self.waves.append(Wave(group, tuple(tiles), allocation))
+                self.group_steps.append(GroupStep(group, tuple(tiles), allocation))
                 tiles = []
 
-    def set_partials_aside(self, group: Group, parts: tuple[int, ...], pool: Pool) -> tuple[Group, list[Node]]:
+    def set_partials_aside(self, group: Group, parts: tuple[int, ...], core_set: CoreSet) -> tuple[Group, list[Node]]:
         """If a reduction is split: the group writing partial results, and the nodes that merge them."""
         pattern, node = group.pattern, group.nodes[group.pattern.reducer]
         count = math.prod(count for axis, count in zip(pattern.axes, parts, strict=True) if axis.reduction)
         writes, merges = list(group.writes), []
         for at, (name, write) in enumerate(zip(group.writes, pattern.writes, strict=True)):
             if count > 1 and write.member == pattern.reducer:
-                result = self.layout.tensors[name]
+                result = self.views.tensors[name]
                 dtype = working_dtype(result.dtype)
                 if dtype.kind == "i" and dtype.itemsize < 4:
-                    width = accumulator_bytes(pool.datapath, pattern.members[write.member].data_type)
+                    width = accumulator_bytes(core_set.datapath, pattern.members[write.member].data_type)
                     dtype = np.dtype(np.int16 if width <= 2 else np.int32)
                 writes[at] = f"{name}:partials"
-                self.layout.tensors[writes[at]] = Tensor(writes[at], (count, *result.shape), dtype, Role.SCRATCH)
+                self.views.tensors[writes[at]] = Tensor(writes[at], (count, *result.shape), dtype, Role.SCRATCH)
                 attrs = {"of": node.op, "dtype": result.dtype.name}
                 merge = replace(node, name=f"{name}:merge", op="merge_partials", attrs=attrs)
                 merges.append(replace(merge, inputs=(writes[at],), outputs=(name,)))
@@ -82,11 +82,11 @@ class Cutter:
         pattern, task = group.pattern, self._tasks
         self._tasks += 1
         read_regions, write_regions = pattern.regions(box)
-        shown = list(map(self.layout.resolve, group.reads, read_regions))
+        shown = list(map(self.views.resolve, group.reads, read_regions))
         producers = {maker for parts in shown for root, region in parts for maker in self._makers(root, region)}
         writes = []
         for name, region in zip(group.writes, write_regions, strict=True):
-            is_partial = self.layout.tensors[name].rank > len(region)
+            is_partial = self.views.tensors[name].rank > len(region)
             writes.append((name, (range(slab, slab + 1), *region) if is_partial else region))
             self._remember(name, _Written(writes[-1][1], task))
         return Tile(task, core, box, tuple(map(_few_parts, shown)), tuple(writes), tuple(sorted(producers)))

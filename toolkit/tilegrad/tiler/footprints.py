@@ -10,13 +10,13 @@ import numpy as np
 
 from tilegrad.accelerator.records import Slot
 from tilegrad.ops.core.nest import Index
-from tilegrad.tiler.pattern import Operand, Pattern
+from tilegrad.tiler.group_shapes import GroupShape, Operand
 
-_Scales = tuple[tuple[int | None, int], ...]  # one member's part of `Pattern.scales`
+_Scales = tuple[tuple[int | None, int], ...]  # one member's part of `GroupShape.scales`
 
 
 @lru_cache(maxsize=16384)
-def least_bytes(pattern: Pattern, home_of_slot: tuple[int, ...], alignment_bytes: int) -> tuple[int, ...]:
+def least_bytes(pattern: GroupShape, home_of_slot: tuple[int, ...], alignment_bytes: int) -> tuple[int, ...]:
     """For each home, the staging that the smallest sub-tile needs."""
     smallest = [1] * len(pattern.axes)
     needs = [0] * len(Slot)
@@ -58,7 +58,7 @@ def _axis_footprint(scales: _Scales, index: Index, size: int, sizes: Any) -> Any
     return _least(reach / step + index.extent, size)
 
 
-def footprint(pattern: Pattern, operand: Operand, sizes: Any) -> Any:
+def footprint(pattern: GroupShape, operand: Operand, sizes: Any) -> Any:
     """An upper bound on the elements that a sub-tile touches. `sizes` are numbers or arrays, one for each axis."""
     scales, elements = pattern.scales[operand.member], 1
     for index, size in zip(operand.index_map, operand.shape, strict=True):
@@ -66,7 +66,7 @@ def footprint(pattern: Pattern, operand: Operand, sizes: Any) -> Any:
     return elements
 
 
-def region_elements(pattern: Pattern, operand: Operand, extents: tuple[int, ...]) -> float:
+def region_elements(pattern: GroupShape, operand: Operand, extents: tuple[int, ...]) -> float:
     """The elements that a task may touch: for a lookup, the whole table."""
     scales, axes = pattern.scales[operand.member], zip(operand.index_map, operand.shape, strict=True)
     return math.prod(

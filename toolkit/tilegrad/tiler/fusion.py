@@ -11,15 +11,15 @@ from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.errors import TilegradError, listing
 from tilegrad.graph import Graph, Node, Phase, Role
 from tilegrad.ops import Family
+from tilegrad.tiler.core_sets import CoreSet, core_sets_of
 from tilegrad.tiler.gathering import gathered
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.members import member_of
-from tilegrad.tiler.pattern import Link, Pattern, Wiring, pattern_of
+from tilegrad.tiler.group_shapes import GroupShape, Link, Wiring, group_shape
+from tilegrad.tiler.node_shapes import node_shape
 from tilegrad.tiler.pins import Pins
-from tilegrad.tiler.pools import Pool, pools_of
 from tilegrad.tiler.records import Group
 from tilegrad.tiler.splits import Resident, ranked_splits
 from tilegrad.tiler.updates import overwrites_safely
+from tilegrad.tiler.views import Views
 
 _MAX_MEMBERS = 32
 _MAX_CHAINED_PRODUCTS = 2  # as in attention; more share too few loops to pay
@@ -31,45 +31,47 @@ class Fuser:
     def __init__(
         self,
         graph: Graph,
-        layout: Layout,
+        views: Views,
         order: Sequence[Node],
         accelerator: Accelerator,
         pins: Pins,
         compute_weight: float,
     ) -> None:
-        self.layout, self.order, self.pins, self.compute_weight = layout, order, pins, compute_weight
-        self._pools_of = cache(partial(pools_of, accelerator, Topology(accelerator)))
-        kinds, most = self._pools_of(range(len(accelerator.cores))), pins.strategy.tuning.most_cores
-        self.pools = pools = self._pools_of(tuple(core for pool in kinds for core in pool.cores[:most]))
-        self.members = {node.name: member_of(node, layout.tensors) for node in order}
+        self.views, self.order, self.pins, self.compute_weight = views, order, pins, compute_weight
+        self._core_sets_of = cache(partial(core_sets_of, accelerator, Topology(accelerator)))
+        kinds, most = self._core_sets_of(range(len(accelerator.cores))), pins.strategy.tuning.most_cores
+        self.core_sets = core_sets = self._core_sets_of(
+            tuple(core for core_set in kinds for core in core_set.cores[:most])
+        )
+        self.members = {node.name: node_shape(node, views.tensors) for node in order}
         self.state_of = {new: state for state, new in graph.updates.items()}
         self.readers: dict[str, set[str]] = {}
         for node in order:
             for name in node.inputs:
-                for root in layout.stored(name):
+                for root in views.stored(name):
                     self.readers.setdefault(root, set()).add(node.name)
         self._pinned_nodes: set[str] = set()
         self.made = {name for node in order for name in node.outputs}
-        self.small_bytes = max(pool.pooled_bytes for pool in pools) // 4
+        self.small_bytes = max(core_set.combined_bytes for core_set in core_sets) // 4
 
-    def pools_for(self, nodes: Sequence[Node]) -> tuple[Pool, ...]:
+    def core_sets_for(self, nodes: Sequence[Node]) -> tuple[CoreSet, ...]:
         cores = self.pins.cores(nodes)
-        return self.pools if cores is None else self._pools_of(cores)
+        return self.core_sets if cores is None else self._core_sets_of(cores)
 
     def groups(self) -> list[Group]:
         """With fusion off, only the primitives of one source node fuse."""
-        runs = gathered(self.order, self.pins.strategy.groups, self.layout, self.state_of)
+        runs = gathered(self.order, self.pins.strategy.groups, self.views, self.state_of)
         self._pinned_nodes = {node.name for run, is_pinned in runs if is_pinned for node in run}
         groups = self._merge([self._pinned(run) if len(run) > 1 else self.single(run[0]) for run, _ in runs], True)
         return self._merge(groups, False) if self.pins.strategy.fusion == "auto" else groups
 
     def _pinned(self, nodes: list[Node]) -> Group:
-        group, pools = self.group(nodes), self.pools_for(nodes)
+        group, core_sets = self.group(nodes), self.core_sets_for(nodes)
         if group is None:
             reason = "an intermediate passes through a slice, pad, join or broadcast"
         elif not self._is_safe(group):
             reason = "it reads a state in another order than it overwrites it"
-        elif not any(pool.takes(group.pattern) for pool in pools):
+        elif not any(core_set.takes(group.pattern) for core_set in core_sets):
             reason = "none of the cores that it may use takes all of its work"
         else:
             return group
@@ -78,39 +80,39 @@ class Fuser:
 
     def _is_safe(self, group: Group) -> bool:
         states = [self.state_of[name] for name in group.writes if name in self.state_of]
-        return all(overwrites_safely(n, name, s, self.layout) for s in states for n in group.nodes for name in n.inputs)
+        return all(overwrites_safely(n, name, s, self.views) for s in states for n in group.nodes for name in n.inputs)
 
     def single(self, node: Node) -> Group:
         if node.name not in self.members:
-            self.members[node.name] = member_of(node, self.layout.tensors)
+            self.members[node.name] = node_shape(node, self.views.tensors)
         group = self.group([node])
         assert group is not None
         return group
 
     def group(self, nodes: Sequence[Node]) -> Group | None:
         """These nodes as one group, or None if an intermediate passes through a view that cannot be tiled along."""
-        layout, names = self.layout, {node.name for node in nodes}
+        views, names = self.views, {node.name for node in nodes}
         inside: dict[str, tuple[int, int]] = {}
         outside: dict[str, int] = {}
         wirings = []
         for position, node in enumerate(nodes):
             sources: list[Link | int | None] = []
             for name in node.inputs:
-                roots = layout.stored(name)
-                if not roots or not layout.tensors[name].size:
+                roots = views.stored(name)
+                if not roots or not views.tensors[name].size:
                     sources.append(None)
                 elif inside.keys().isdisjoint(roots):
                     sources.append(outside.setdefault(name, len(outside)))
-                elif (axes := layout.matching_axes(name)) is not None:
+                elif (axes := views.matching_axes(name)) is not None:
                     sources.append(Link(*inside[roots[0]], axes))
                 else:
                     return None
             escapes = tuple(
-                name in layout.results or not self.readers.get(name, names) <= names for name in node.outputs
+                name in views.results or not self.readers.get(name, names) <= names for name in node.outputs
             )
             wirings.append(Wiring(self.members[node.name], tuple(sources), escapes))
             inside.update({name: (position, output) for output, name in enumerate(node.outputs)})
-        pattern = pattern_of(tuple(wirings))
+        pattern = group_shape(tuple(wirings))
         reads = tuple(nodes[read.member].inputs[read.position] for read in pattern.reads)
         writes = tuple(
             nodes[write.member].outputs[write.position - len(nodes[write.member].inputs)] for write in pattern.writes
@@ -140,7 +142,7 @@ class Fuser:
         return merged
 
     def _feeds(self, producer: Group, consumer: Group) -> bool:
-        return any(root in producer.writes for name in consumer.reads for root in self.layout.stored(name))
+        return any(root in producer.writes for name in consumer.reads for root in self.views.stored(name))
 
     def _joined(self, parts: list[Group]) -> Group | None:
         nodes = [node for part in parts for node in part.nodes]
@@ -156,7 +158,10 @@ class Fuser:
             or not self.pins.allow(nodes, group.pattern, [p.pattern for p in parts])
         ):
             return None
-        if not any(pool.takes(group.pattern) and not pool.shortfall(group.pattern) for pool in self.pools_for(nodes)):
+        if not any(
+            core_set.takes(group.pattern) and not core_set.shortfall(group.pattern)
+            for core_set in self.core_sets_for(nodes)
+        ):
             return None
         if all(_keeps_freedom(group.pattern, part.pattern) for part in parts) or _is_epilogue(group, parts):
             return group
@@ -170,12 +175,12 @@ class Fuser:
         """Unfused on a GPU, a product is a library's kernel, and adding another node's gradient to it is a second."""
         if self.pins.strategy.fusion != "off" or self.members[parts[0].main.name].family is not Family.PRODUCT:
             return False
-        node, tensors = parts[-1].nodes[0], self.layout.tensors
-        others = [tensors[name] for name in node.inputs if set(self.layout.stored(name)).isdisjoint(parts[0].writes)]
+        node, tensors = parts[-1].nodes[0], self.views.tensors
+        others = [tensors[name] for name in node.inputs if set(self.views.stored(name)).isdisjoint(parts[0].writes)]
         return (
             self.members[node.name].in_place
             and any(other.role is Role.GRADIENT and other.shape == tensors[node.outputs[0]].shape for other in others)
-            and all(pool.datapath.count > 1 for pool in self.pools_for([node]))
+            and all(core_set.datapath.count > 1 for core_set in self.core_sets_for([node]))
         )
 
     def _may_share_a_task(self, parts: list[Group]) -> bool:
@@ -187,20 +192,20 @@ class Fuser:
 
     def _passes_much(self, parts: list[Group]) -> bool:
         """Whether the first part leaves more than easily waits on chip, so that fusing may be worth a loop."""
-        return max(self.layout.tensors[name].size_bytes for name in parts[0].writes) > self.small_bytes / 2
+        return max(self.views.tensors[name].size_bytes for name in parts[0].writes) > self.small_bytes / 2
 
     def _cycles(self, group: Group) -> float:
         """The estimated time, if small intermediates are on chip but not where they are needed."""
         nowhere = Resident(("",) * 3, 1, None)
         sources = tuple(
-            nowhere if self.layout.tensors[name].size_bytes <= self.small_bytes and self._is_made(name) else None
+            nowhere if self.views.tensors[name].size_bytes <= self.small_bytes and self._is_made(name) else None
             for name in group.reads
         )
-        splits = ranked_splits(group.pattern, self.pools_for(group.nodes), sources, self.compute_weight)
+        splits = ranked_splits(group.pattern, self.core_sets_for(group.nodes), sources, self.compute_weight)
         return splits[0].cycles if splits else math.inf
 
     def _is_made(self, name: str) -> bool:
-        return not self.made.isdisjoint(self.layout.stored(name))
+        return not self.made.isdisjoint(self.views.stored(name))
 
 
 def _is_epilogue(merged: Group, parts: list[Group]) -> bool:
@@ -218,10 +223,10 @@ def _chained_products(group: Group) -> int:
     return 1 + sum(None in pattern.read_of[at][:2] for at in products[1:])
 
 
-def _keeps_freedom(merged: Pattern, part: Pattern) -> bool:
+def _keeps_freedom(merged: GroupShape, part: GroupShape) -> bool:
     """Whether the merged group can still be tiled about as finely as a part of it, so that fusing cannot hurt."""
 
-    def points(pattern: Pattern, reduction: bool) -> int:
+    def points(pattern: GroupShape, reduction: bool) -> int:
         return math.prod(axis.size for axis in pattern.axes if axis.reduction == reduction)
 
     products = sum(member.family is Family.PRODUCT for member in merged.members)

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Node
-from tilegrad.tiler.layout import Layout
+from tilegrad.tiler.views import Views
 
 
 def gathered(
-    order: Sequence[Node], groups: Sequence[Sequence[str]], layout: Layout, state_of: Mapping[str, str]
+    order: Sequence[Node], groups: Sequence[Sequence[str]], views: Views, state_of: Mapping[str, str]
 ) -> list[tuple[list[Node], bool]]:
     """The order as runs of nodes, and whether each is a pinned group. A run that is not has one node."""
     if not groups:
         return [([node], False) for node in order]
-    groups = _by_name(order, groups, layout)
+    groups = _by_name(order, groups, views)
     group_of = _group_numbers(order, groups)
     runs = [([node], node.name in group_of) for node in order]
     placed: list[tuple[list[Node], bool]] = []
@@ -34,10 +34,10 @@ def gathered(
         after: list[tuple[list[Node], bool]] = []
         for other in reversed(between):
             waits = any(
-                _must_follow(other[0], earlier, layout, state_of) for earlier in (members, *(r for r, _ in after))
+                _must_follow(other[0], earlier, views, state_of) for earlier in (members, *(r for r, _ in after))
             )
             (after if waits else placed).append(other)
-        if blockers := [other for other, _ in after if _must_follow(run, other, layout, state_of)]:
+        if blockers := [other for other, _ in after if _must_follow(run, other, views, state_of)]:
             raise TilegradError(
                 f"The mapping's group of {listing(groups[number])} cannot run as one task: {blockers[0][0].source} "
                 "must run between two of its nodes. Add that node to the group, or split the group."
@@ -47,9 +47,9 @@ def gathered(
     return placed
 
 
-def _by_name(order: Sequence[Node], groups: Sequence[Sequence[str]], layout: Layout) -> list[Sequence[str]]:
+def _by_name(order: Sequence[Node], groups: Sequence[Sequence[str]], views: Views) -> list[Sequence[str]]:
     """The groups, with each list of operator types replaced by the chains of nodes that it matches."""
-    nodes = (*order, *(view for view, _ in layout.views.values()))
+    nodes = (*order, *(view for view, _ in views.nodes.values()))
     names, types = {name for node in nodes for name in (node.name, node.source)}, {node.op_type for node in nodes}
     for name in (name for group in groups for name in group if name not in names and name not in types):
         raise TilegradError(
@@ -63,7 +63,7 @@ def _by_name(order: Sequence[Node], groups: Sequence[Sequence[str]], layout: Lay
                 f"The mapping's group of {listing(group)} mixes nodes and operator types. Use one kind."
             )
         taken = _group_numbers(order, found)
-        chains = _chains([node for node in order if node.name not in taken], group, layout)
+        chains = _chains([node for node in order if node.name not in taken], group, views)
         if not chains:
             raise TilegradError(
                 f"The mapping's group of {listing(group)} matches no chain of nodes outside the other groups. List "
@@ -73,13 +73,13 @@ def _by_name(order: Sequence[Node], groups: Sequence[Sequence[str]], layout: Lay
     return found
 
 
-def _chains(nodes: Sequence[Node], types: Sequence[str], layout: Layout) -> list[list[str]]:
+def _chains(nodes: Sequence[Node], types: Sequence[str], views: Views) -> list[list[str]]:
     """Source nodes of these types and of one phase, each the first to read the one before. No two chains meet."""
     primitives: dict[str, list[Node]] = {}
     readers: dict[str, list[int]] = {}
     for position, node in enumerate(nodes):
         primitives.setdefault(node.source, []).append(node)
-        for root in (root for name in node.inputs for root in layout.stored(name)):
+        for root in (root for name in node.inputs for root in views.stored(name)):
             readers.setdefault(root, []).append(position)
     chains, taken = [], set[str]()
     for source, (first, *_) in primitives.items():
@@ -114,9 +114,9 @@ def _group_numbers(order: Sequence[Node], groups: Sequence[Sequence[str]]) -> di
     }
 
 
-def _must_follow(later: list[Node], earlier: list[Node], layout: Layout, state_of: Mapping[str, str]) -> bool:
+def _must_follow(later: list[Node], earlier: list[Node], views: Views, state_of: Mapping[str, str]) -> bool:
     def reads(nodes: list[Node]) -> set[str]:
-        return {root for node in nodes for name in node.inputs for root in layout.stored(name)}
+        return {root for node in nodes for name in node.inputs for root in views.stored(name)}
 
     overwritten = {state_of.get(name) for node in later for name in node.outputs}
     made = {name for node in earlier for name in node.outputs}

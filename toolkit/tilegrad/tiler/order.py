@@ -6,41 +6,41 @@ import heapq
 
 from tilegrad.graph import Graph, Node, Phase
 from tilegrad.ops import OPERATORS, Family
-from tilegrad.tiler.layout import Layout
+from tilegrad.tiler.views import Views
 
 
-def issue_order(graph: Graph, layout: Layout, early_updates: bool, weight_gradients_first: bool = False) -> list[Node]:
+def issue_order(graph: Graph, views: Views, early_updates: bool, weight_gradients_first: bool = False) -> list[Node]:
     """The nodes that are tasks, ordered so that tensors die young and fusable nodes stand side by side.
 
     Cheap nodes follow their producers at once. A weight gradient follows the input gradient that shares its operand,
     so that the weight is free to be updated. Nodes that do not depend on the work so far wait until they are needed.
     """
-    order = _Order(graph, layout, early_updates, weight_gradients_first).run()
+    order = _Order(graph, views, early_updates, weight_gradients_first).run()
     if early_updates:
-        _count_steps_first(order, layout)
+        _count_steps_first(order, views)
     return [node for node in order if any(graph.tensors[name].size for name in node.outputs)]
 
 
-def _count_steps_first(order: list[Node], layout: Layout) -> None:
+def _count_steps_first(order: list[Node], views: Views) -> None:
     """The optimizer's scalars move ahead of a weight gradient, which they would part from its update."""
     for at in range(1, len(order)):
         product, node = order[at - 1], order[at]
         if node.phase is Phase.OPTIMIZER and product.phase is Phase.BACKWARD:
-            used = {root for name in (*node.inputs, *node.outputs) for root in layout.stored(name)}
-            operands = (root for name in (*product.inputs, *product.outputs) for root in layout.stored(name))
+            used = {root for name in (*node.inputs, *node.outputs) for root in views.stored(name)}
+            operands = (root for name in (*product.inputs, *product.outputs) for root in views.stored(name))
             if (
                 OPERATORS[product.op].family is Family.PRODUCT
-                and all(layout.tensors[name].size == 1 for name in used)
-                and all(layout.tensors[name].size > 1 for name in operands)
+                and all(views.tensors[name].size == 1 for name in used)
+                and all(views.tensors[name].size > 1 for name in operands)
             ):
                 order[at - 1 : at + 1] = node, product
 
 
 class _Order:
-    def __init__(self, graph: Graph, layout: Layout, early_updates: bool, weight_gradients_first: bool) -> None:
+    def __init__(self, graph: Graph, views: Views, early_updates: bool, weight_gradients_first: bool) -> None:
         self.weight_gradients_first = weight_gradients_first
-        self.nodes = [node for node in graph.nodes if node.outputs[0] not in layout.views]
-        self.reads = [tuple(root for name in node.inputs for root in layout.stored(name)) for node in self.nodes]
+        self.nodes = [node for node in graph.nodes if node.outputs[0] not in views.nodes]
+        self.reads = [tuple(root for name in node.inputs for root in views.stored(name)) for node in self.nodes]
         self.product = [OPERATORS[node.op].family is Family.PRODUCT for node in self.nodes]
         self._link(graph)
         self._classify(graph)

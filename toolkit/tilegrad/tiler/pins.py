@@ -13,7 +13,7 @@ from tilegrad.cost.loops import is_convolution
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.graph import Graph, Node
 from tilegrad.ops import Family
-from tilegrad.tiler.pattern import Pattern
+from tilegrad.tiler.group_shapes import GroupShape
 
 DEFAULT = "default"
 MAX_PINNED_TILES = 500_000  # in a step
@@ -57,7 +57,7 @@ class Strategy:
 
 
 @lru_cache(maxsize=4096)
-def axis_names(pattern: Pattern) -> tuple[str, ...]:
+def axis_names(pattern: GroupShape) -> tuple[str, ...]:
     """The loops' labels, with a number on the second and later of a kind: C, C2."""
     seen: Counter[str] = Counter()
     names = []
@@ -67,7 +67,7 @@ def axis_names(pattern: Pattern) -> tuple[str, ...]:
     return tuple(names)
 
 
-def axis_named(pattern: Pattern, loop: str) -> int | None:
+def axis_named(pattern: GroupShape, loop: str) -> int | None:
     names = axis_names(pattern)
     main = pattern.members[pattern.main]
     if loop == "D" and main.family is Family.PRODUCT and not is_convolution(main.nest.loops):
@@ -126,7 +126,7 @@ class Pins:
                 )
         return best
 
-    def allow(self, nodes: Sequence[Node], merged: Pattern, parts: Sequence[Pattern]) -> bool:
+    def allow(self, nodes: Sequence[Node], merged: GroupShape, parts: Sequence[GroupShape]) -> bool:
         """Whether fusing leaves every pin as it can be honoured."""
         if not self.strategy.pins:
             return True
@@ -139,7 +139,7 @@ class Pins:
                 return False
         return len(named) <= 1
 
-    def counts(self, key: str, counts: Counts, node: Node, pattern: Pattern, open_count: int) -> tuple[int, ...]:
+    def counts(self, key: str, counts: Counts, node: Node, pattern: GroupShape, open_count: int) -> tuple[int, ...]:
         """For each axis, into how many parts the entry cuts it."""
         parts = [1] * len(pattern.axes)
         self._loops_seen.setdefault(key, set()).update(axis_names(pattern))

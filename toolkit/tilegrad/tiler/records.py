@@ -11,10 +11,10 @@ from tilegrad.accelerator.records import Accelerator
 from tilegrad.graph import Graph, Node
 from tilegrad.ops.core.nest import Box
 from tilegrad.ops.core.regions import Region, describe
-from tilegrad.tiler.layout import Layout
-from tilegrad.tiler.pattern import Pattern
+from tilegrad.tiler.core_sets import CoreSet
+from tilegrad.tiler.group_shapes import GroupShape
 from tilegrad.tiler.pins import Strategy
-from tilegrad.tiler.pools import Pool
+from tilegrad.tiler.views import Views
 
 Part = tuple[str, Region]  # of a stored tensor
 
@@ -24,7 +24,7 @@ class Group:
     """Nodes that run as one task on each core. `reads` and `writes` name the pattern's operands."""
 
     nodes: tuple[Node, ...]
-    pattern: Pattern
+    pattern: GroupShape
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
@@ -45,14 +45,14 @@ class Tile(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    pool: Pool
+    core_set: CoreSet
     cores: tuple[int, ...]
     parts: tuple[int, ...]  # for each axis; in a stack, of each band
     least_sub_tiles: tuple[int, ...] | None  # for each axis, where a mapping says
-    repeats: bool  # the group has several waves
+    repeats: bool  # the group has several group steps
 
 
-class Wave(NamedTuple):
+class GroupStep(NamedTuple):
     """Tiles of one group on different cores of one kind. They are placed together, so that they can share loads."""
 
     group: Group
@@ -67,9 +67,9 @@ class Tiling:
     graph: Graph
     accelerator: Accelerator
     strategy: Strategy
-    layout: Layout
-    pools: tuple[Pool, ...]
-    waves: tuple[Wave, ...]
+    views: Views
+    core_sets: tuple[CoreSet, ...]
+    group_steps: tuple[GroupStep, ...]
     compute_weight: float  # what a cycle of compute is taken to cost, beside a cycle of a link
     lower_bound_cycles: int
     notes: tuple[str, ...]
@@ -93,22 +93,30 @@ class Tiling:
                 text(sum(tile.reads, ())),
                 text(tile.writes),
             )
-            for group, tiles, _ in self.waves
+            for group, tiles, _ in self.group_steps
             for tile in tiles
         ]
         return pd.DataFrame(rows, columns=["task", "node", "fused", "core", "tile", "macs", "reads", "writes"])
 
     @property
     def dependencies(self) -> pd.DataFrame:
-        pairs = [(producer, tile.task) for wave in self.waves for tile in wave.tiles for producer in tile.producers]
+        pairs = [
+            (producer, tile.task)
+            for group_step in self.group_steps
+            for tile in group_step.tiles
+            for producer in tile.producers
+        ]
         return pd.DataFrame(pairs, columns=["producer", "consumer"], dtype="int64")
 
     def __repr__(self) -> str:
-        tasks, groups = sum(len(wave.tiles) for wave in self.waves), len({wave.group for wave in self.waves})
+        tasks, groups = (
+            sum(len(group_step.tiles) for group_step in self.group_steps),
+            len({group_step.group for group_step in self.group_steps}),
+        )
         return f"<Tiling of {self.graph.name} on {self.accelerator.name}: {tasks:,} tasks in {groups:,} groups>"
 
 
-def tile_macs(pattern: Pattern, box: Box) -> int:
+def tile_macs(pattern: GroupShape, box: Box) -> int:
     return sum(pattern.member_macs(member, box) for member in range(len(pattern.members)))
 
 
@@ -116,7 +124,7 @@ def fused_names(group: Group) -> str:
     return ", ".join(dict.fromkeys(node.source for node in group.nodes))
 
 
-def box_text(pattern: Pattern, box: Box) -> str:
+def box_text(pattern: GroupShape, box: Box) -> str:
     """The ranges of the main node's loops."""
     loops, spans = pattern.members[pattern.main].nest.loops, pattern.member_box(pattern.main, box)
     return " ".join(f"{loop.label} {s.start}:{s.stop}" for loop, s in zip(loops, spans, strict=True) if loop.size > 1)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tilegrad.ops import Family
 from tilegrad.tiler.blocking import Blocking, best_blocking, member_cycles
+from tilegrad.tiler.core_sets import CoreSet
 from tilegrad.tiler.footprints import footprint
-from tilegrad.tiler.pattern import Operand, Pattern, with_partial_writes
-from tilegrad.tiler.pools import Pool
+from tilegrad.tiler.group_shapes import GroupShape, Operand, with_partial_writes
 
 _TASK_CYCLES = 8  # keeps a tiny node from spreading over cores for no gain
 _RANKED = 8
@@ -20,14 +20,14 @@ _RANKED = 8
 class Resident(NamedTuple):
     """Where an input is expected to be on chip."""
 
-    homes: tuple[str, ...]  # of the first core of its producer's pool
+    homes: tuple[str, ...]  # of the first core of its producer's core set
     cores: int
     parts: tuple[tuple[int, int], ...] | None  # (axis of the input, parts), outermost first; None if unknown
 
 
 class Split(NamedTuple):
     cycles: float
-    pool: Pool
+    core_set: CoreSet
     parts: tuple[int, ...]  # for each axis
 
     @property
@@ -44,48 +44,50 @@ class Bands(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def ranked_splits(
-    pattern: Pattern,
-    pools: tuple[Pool, ...],
+    pattern: GroupShape,
+    core_sets: tuple[CoreSet, ...],
     sources: tuple[Resident | None, ...],
     compute_weight: float,
     bands: Bands | None = None,
     one_core: bool = False,
 ) -> list[Split]:
-    """The best few splits, best first; none if no pool can run the pattern. A source of None is off chip."""
+    """The best few splits, best first; none if no core set can run the pattern. A source of None is off chip."""
     rough = [
-        Split(estimate(pattern, pool, parts, sources, compute_weight, bands, refined=False), pool, parts)
-        for pool in pools
-        if pool.takes(pattern)
-        for parts in _candidates(pattern, 1 if one_core else len(pool.cores), bands)
-        if fits(pattern, pool, parts)
+        Split(estimate(pattern, core_set, parts, sources, compute_weight, bands, refined=False), core_set, parts)
+        for core_set in core_sets
+        if core_set.takes(pattern)
+        for parts in _candidates(pattern, 1 if one_core else len(core_set.cores), bands)
+        if fits(pattern, core_set, parts)
     ]
     ranked: list[Split] = []
     for split in sorted(rough, key=lambda split: split.cycles)[:_RANKED]:
         # Refining only adds time, so it cannot help one whose rough estimate is above the best so far.
         if not ranked or split.cycles < min(each.cycles for each in ranked):
-            split = split._replace(cycles=estimate(pattern, split.pool, split.parts, sources, compute_weight, bands))
+            split = split._replace(
+                cycles=estimate(pattern, split.core_set, split.parts, sources, compute_weight, bands)
+            )
         ranked.append(split)
     return sorted(ranked, key=lambda split: split.cycles)
 
 
-def _band_extents(pattern: Pattern, bands: Bands | None) -> list[int]:
+def _band_extents(pattern: GroupShape, bands: Bands | None) -> list[int]:
     return [
         -(-size // bands.bands) if bands and axis == bands.axis else size for axis, size in enumerate(pattern.extents)
     ]
 
 
-def fits(pattern: Pattern, pool: Pool, parts: tuple[int, ...]) -> bool:
+def fits(pattern: GroupShape, core_set: CoreSet, parts: tuple[int, ...]) -> bool:
     summed = any(axis.reduction and count > 1 for axis, count in zip(pattern.axes, parts, strict=True))
-    cores = min(math.prod(parts), len(pool.cores))
-    return pool.shortfall(with_partial_writes(pattern) if summed else pattern, cores) is None
+    cores = min(math.prod(parts), len(core_set.cores))
+    return core_set.shortfall(with_partial_writes(pattern) if summed else pattern, cores) is None
 
 
-def splits_reductions(pattern: Pattern) -> bool:
+def splits_reductions(pattern: GroupShape) -> bool:
     """Partial results can leave a task only if nothing in the group waits for their sum."""
     return pattern.reducer == len(pattern.members) - 1
 
 
-def stored_parts(pattern: Pattern, operand: Operand, parts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+def stored_parts(pattern: GroupShape, operand: Operand, parts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
     """A split in terms of an operand's axes. An axis of -1 stands for parts that all touch the same elements."""
     found = []
     for axis, count in enumerate(parts):
@@ -97,8 +99,8 @@ def stored_parts(pattern: Pattern, operand: Operand, parts: tuple[int, ...]) -> 
 
 
 def estimate(
-    pattern: Pattern,
-    pool: Pool,
+    pattern: GroupShape,
+    core_set: CoreSet,
     parts: tuple[int, ...],
     sources: tuple[Resident | None, ...],
     compute_weight: float,
@@ -108,15 +110,17 @@ def estimate(
     """Link time plus weighted compute time. Unless `refined`, every operand is taken to move once."""
     cores = math.prod(parts)
     extents = tuple(-(-size // count) for size, count in zip(_band_extents(pattern, bands), parts, strict=True))
-    sharers = pool.sharers[cores - 1]
-    capacity = tuple(size // sharers for size in pool.capacity_bytes)
+    sharers = core_set.sharers[cores - 1]
+    capacity = tuple(size // sharers for size in core_set.capacity_bytes)
     read_bytes, write_bytes = _operand_bytes(pattern, extents)
     spills = [size > capacity[write.slot] / 2 for write, size in zip(pattern.writes, write_bytes, strict=True)]
-    compute = max(member_cycles(pattern, extents, pool.datapath), sum(read_bytes) * sharers / pool.home_bytes_per_cycle)
+    compute = max(
+        member_cycles(pattern, extents, core_set.datapath), sum(read_bytes) * sharers / core_set.home_bytes_per_cycle
+    )
     passes = [1.0] * len(read_bytes)
     fused_locals = sum(float(footprint(pattern, each, extents)) * each.element_bytes for each in pattern.locals)
     if refined and sum(read_bytes) + sum(write_bytes) + fused_locals > min(capacity) / 2:
-        held, blocking = _sub_tiles(pattern, pool, cores, extents, read_bytes, spills)
+        held, blocking = _sub_tiles(pattern, core_set, cores, extents, read_bytes, spills)
         if blocking is None:
             return math.inf
         compute = max(compute, blocking.busy_cycles)
@@ -128,44 +132,53 @@ def estimate(
     onchip = 0.0
     for read, size, source, count in zip(pattern.reads, read_bytes, sources, passes, strict=True):
         distinct = math.prod(parts[axis] for axis in read.axes)
-        loads = distinct if pool.multicasts else max(distinct, cores // sharers)
+        loads = distinct if core_set.multicasts else max(distinct, cores // sharers)
         if bands and bands.axis not in read.axes and size <= capacity[read.slot] / 3:
             count /= bands.bands  # it stays from one band to the next
         if source is None:
             offchip += size * loads * count
         else:
-            onchip += size * loads * count * _share_to_move(pattern, read, pool, parts, source, loads < cores)
+            onchip += size * loads * count * _share_to_move(pattern, read, core_set, parts, source, loads < cores)
     partials = math.prod(count for axis, count in zip(pattern.axes, parts, strict=True) if axis.reduction)
     if partials > 1:
         onchip += (
-            sum(write_bytes) * cores * (1 if sharers < cores else 0.25) + _TASK_CYCLES * pool.onchip_bytes_per_cycle
+            sum(write_bytes) * cores * (1 if sharers < cores else 0.25) + _TASK_CYCLES * core_set.onchip_bytes_per_cycle
         )
-    link = offchip / pool.offchip_bytes_per_cycle[cores - 1] + onchip / pool.onchip_bytes_per_cycle
+    link = offchip / core_set.offchip_bytes_per_cycle[cores - 1] + onchip / core_set.onchip_bytes_per_cycle
     return link + compute_weight * compute + _TASK_CYCLES * cores
 
 
 def _sub_tiles(
-    pattern: Pattern, pool: Pool, cores: int, extents: tuple[int, ...], read_bytes: list[float], spills: list[bool]
+    pattern: GroupShape,
+    core_set: CoreSet,
+    cores: int,
+    extents: tuple[int, ...],
+    read_bytes: list[float],
+    spills: list[bool],
 ) -> tuple[list[bool], Blocking | None]:
     """The reads that would be held whole, smallest first in half of the memory, and the sub-tiles in the other half."""
-    capacity = tuple(size // pool.sharers[cores - 1] for size in pool.capacity_bytes)
+    capacity = tuple(size // core_set.sharers[cores - 1] for size in core_set.capacity_bytes)
     half = tuple(size // 2 for size in capacity)
     held, left = [False] * len(read_bytes), [float(size) for size in half]
     for at in sorted(range(len(held)), key=read_bytes.__getitem__):
-        home = pool.home_of_slot[pattern.reads[at].slot]
+        home = core_set.home_of_slot[pattern.reads[at].slot]
         left[home] -= read_bytes[at]
         held[at] = left[home] >= 0
     # Only the loop-nest model sees what a group loses inside the core when its products must share small sub-tiles.
     checked = bool(pattern.locals) and any(member.family is Family.PRODUCT for member in pattern.members)
     streamed = (*(not each for each in held), *spills)
-    if blocking := best_blocking(pattern, extents, pool.datapath, streamed, pool.room(cores, half, half), checked):
+    if blocking := best_blocking(
+        pattern, extents, core_set.datapath, streamed, core_set.room(cores, half, half), checked
+    ):
         return held, blocking
-    room = pool.room(cores, capacity, capacity)
-    return [False] * len(held), best_blocking(pattern, extents, pool.datapath, (True,) * len(streamed), room, checked)
+    room = core_set.room(cores, capacity, capacity)
+    return [False] * len(held), best_blocking(
+        pattern, extents, core_set.datapath, (True,) * len(streamed), room, checked
+    )
 
 
 @lru_cache(maxsize=65536)
-def _operand_bytes(pattern: Pattern, extents: tuple[int, ...]) -> tuple[list[float], list[float]]:
+def _operand_bytes(pattern: GroupShape, extents: tuple[int, ...]) -> tuple[list[float], list[float]]:
     def sizes(operands: tuple[Operand, ...]) -> list[float]:
         return [float(footprint(pattern, each, extents)) * each.element_bytes for each in operands]
 
@@ -173,12 +186,12 @@ def _operand_bytes(pattern: Pattern, extents: tuple[int, ...]) -> tuple[list[flo
 
 
 def _share_to_move(
-    pattern: Pattern, read: Operand, pool: Pool, parts: tuple[int, ...], source: Resident, multicast: bool
+    pattern: GroupShape, read: Operand, core_set: CoreSet, parts: tuple[int, ...], source: Resident, multicast: bool
 ) -> float:
     cores = math.prod(parts)
-    if source.homes[2] != pool.home_names[read.slot]:
+    if source.homes[2] != core_set.home_names[read.slot]:
         return 1.0
-    if pool.sharers[-1] == len(pool.cores) or max(cores, source.cores) <= pool.sharers[-1]:
+    if core_set.sharers[-1] == len(core_set.cores) or max(cores, source.cores) <= core_set.sharers[-1]:
         return 0.0
     if source.cores == cores and source.parts == stored_parts(pattern, read, parts):
         halos = [index for index in read.index_map if len(index.terms) > 1]
@@ -187,7 +200,7 @@ def _share_to_move(
 
 
 @lru_cache(maxsize=4096)
-def _candidates(pattern: Pattern, available: int, bands: Bands | None) -> list[tuple[int, ...]]:
+def _candidates(pattern: GroupShape, available: int, bands: Bands | None) -> list[tuple[int, ...]]:
     """Splits of one axis or two, over all the cores or a power of two of them."""
     axes, sizes = pattern.axes, _band_extents(pattern, bands)
     by_size = sorted(range(len(axes)), key=lambda axis: -sizes[axis])

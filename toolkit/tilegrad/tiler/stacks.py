@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from tilegrad.accelerator import Slot
 from tilegrad.tiler.fusion import Fuser
-from tilegrad.tiler.pattern import Operand, Pattern
+from tilegrad.tiler.group_shapes import GroupShape, Operand
 from tilegrad.tiler.records import Group
 
 _MAX_BANDS = 512
-_WAVE_BUDGET = 2048  # bands x groups stays under this, so that a schedule's size does not grow with its tensors
+_GROUP_STEP_BUDGET = 2048  # bands x groups stays under this, so that a schedule's size does not grow with its tensors
 _MAX_GROUPS = 24
 
 
@@ -28,19 +28,21 @@ class Stack(NamedTuple):
 
 class Stacker:
     def __init__(self, fuser: Fuser) -> None:
-        strategy, pool = fuser.pins.strategy, max(fuser.pools, key=lambda pool: pool.pooled_bytes)
-        self.fuser, self.layout, self.state_of = fuser, fuser.layout, fuser.state_of
+        strategy, core_set = fuser.pins.strategy, max(fuser.core_sets, key=lambda core_set: core_set.combined_bytes)
+        self.fuser, self.views, self.state_of = fuser, fuser.views, fuser.state_of
         # Many units behind one memory need large tasks to fill them, which bands are not.
-        self.share = strategy.tuning.band_share if strategy.fusion == "auto" and pool.datapath.count == 1 else 0
-        self.large_bytes, self.one_memory_bytes = pool.pooled_bytes / 3, pool.capacity_bytes[Slot.SECOND]
+        self.share = strategy.tuning.band_share if strategy.fusion == "auto" and core_set.datapath.count == 1 else 0
+        self.large_bytes, self.one_memory_bytes = core_set.combined_bytes / 3, core_set.capacity_bytes[Slot.SECOND]
 
     def _room_bytes(self, group: Group) -> int:
         # An exported mapping pins the cores that were chosen after its stacks were sized, and must give those again.
-        pools = self.fuser.pools if self.fuser.pins.strategy.tuning_is_given else self.fuser.pools_for(group.nodes)
-        return max((pool.pooled_bytes for pool in pools if pool.takes(group.pattern)), default=1)
+        core_sets = (
+            self.fuser.core_sets if self.fuser.pins.strategy.tuning_is_given else self.fuser.core_sets_for(group.nodes)
+        )
+        return max((core_set.combined_bytes for core_set in core_sets if core_set.takes(group.pattern)), default=1)
 
     def stacks(self, groups: Sequence[Group]) -> list[Stack]:
-        most_bands = min(_MAX_BANDS, _WAVE_BUDGET // max(1, len(groups)))
+        most_bands = min(_MAX_BANDS, _GROUP_STEP_BUDGET // max(1, len(groups)))
         last_reader = {root: at for at, group in enumerate(groups) for root in self._roots(group)}
         found: list[Stack] = []
         first = 0
@@ -79,14 +81,12 @@ class Stacker:
                 own[:] = [(band + 1) * sizes[at] // stack.bands for band in range(stack.bands)]
             own[-1] = sizes[at]
             inner = [
-                (n, r)
-                for n, r in zip(group.reads, group.pattern.reads, strict=True)
-                if self.layout.stored(n)[0] in made
+                (n, r) for n, r in zip(group.reads, group.pattern.reads, strict=True) if self.views.stored(n)[0] in made
             ]
             for band, stop in enumerate(own):
                 box = tuple(range(stop if each == axis else size) for each, size in enumerate(group.pattern.extents))
                 for name, read in inner if stop else ():
-                    for root, region in self.layout.resolve(name, group.pattern.region(read, box)):
+                    for root, region in self.views.resolve(name, group.pattern.region(read, box)):
                         maker, write = made[root]
                         stored = _stored_axis(stack.groups[maker].pattern, write, stack.axes[maker])
                         needed = -(-(region[stored][-1] + 1) * sizes[maker] // write.shape[stored])
@@ -94,7 +94,7 @@ class Stacker:
         return stops
 
     def _roots(self, group: Group) -> list[str]:
-        return [root for name in group.reads for root in self.layout.stored(name)]
+        return [root for name in group.reads for root in self.views.stored(name)]
 
     @staticmethod
     def _made(run: Sequence[Group], last_reader: dict[str, int]) -> list[tuple[str, int]]:
@@ -109,10 +109,10 @@ class Stacker:
         }
         pattern, found, large = run[-1].pattern, set(), False
         for name, read in zip(run[-1].reads, pattern.reads, strict=True):
-            roots = self.layout.stored(name)
+            roots = self.views.stored(name)
             if made.keys().isdisjoint(roots):
                 continue
-            shown = [axis for axis, stored in self.layout.matching_axes(name) or () if stored == made[roots[0]]]
+            shown = [axis for axis, stored in self.views.matching_axes(name) or () if stored == made[roots[0]]]
             if not shown or read.index_map[shown[0]].lookup:
                 return None
             moving = [(pattern.loop_axes[read.member][loop], step) for loop, step in read.index_map[shown[0]].terms]
@@ -122,7 +122,7 @@ class Stacker:
             if not parallel:
                 return None
             found.add(max(parallel, key=lambda axis: pattern.axes[axis].size))
-            large = large or self.layout.tensors[roots[0]].size_bytes > self.large_bytes / (8 if len(run) > 2 else 1)
+            large = large or self.views.tensors[roots[0]].size_bytes > self.large_bytes / (8 if len(run) > 2 else 1)
         return found.pop() if len(found) == 1 and large else None
 
     def _overwrites_an_input(self, run: Sequence[Group]) -> bool:
@@ -131,7 +131,7 @@ class Stacker:
 
     def _priced(self, run: tuple[Group, ...], track: tuple[int, ...], most_bands: int, outliving: set[str]) -> Stack:
         """The stack with as few bands as fit, and the off-chip traffic that it saves."""
-        tensors = self.layout.tensors
+        tensors = self.views.tensors
         read = {root for group in run for root in self._roots(group)}
         passed = {name: tensors[name].size_bytes for group in run for name in group.writes if name in read}
         rows = min(group.pattern.axes[axis].size for group, axis in zip(run, track, strict=True))
@@ -149,7 +149,7 @@ class Stacker:
             tensors[root].size_bytes
             for group, axis in zip(run, track, strict=True)
             for name, operand in zip(group.reads, group.pattern.reads, strict=True)
-            for root in self.layout.stored(name)
+            for root in self.views.stored(name)
             if axis not in operand.axes
         )
         reloaded = 0 if fixed_bytes <= self.one_memory_bytes / 3 else (bands - 1) * fixed_bytes
@@ -157,6 +157,6 @@ class Stacker:
         return Stack(run, track, bands, saved - 1.5 * reloaded)
 
 
-def _stored_axis(pattern: Pattern, write: Operand, axis: int) -> int:
+def _stored_axis(pattern: GroupShape, write: Operand, axis: int) -> int:
     loop = pattern.loop_axes[write.member].index(axis)
     return next(at for at, index in enumerate(write.index_map) if index.loop == loop)

@@ -10,14 +10,14 @@ from tilegrad.graph import Graph
 from tilegrad.ops import Family
 from tilegrad.tiler.allocation import Allocator
 from tilegrad.tiler.bounds import compulsory_bytes, compute_bound_cycles, traffic_bound_cycles
+from tilegrad.tiler.core_sets import CoreSet
 from tilegrad.tiler.fusion import Fuser
-from tilegrad.tiler.layout import Layout
 from tilegrad.tiler.order import issue_order
 from tilegrad.tiler.pins import Pins, Strategy
-from tilegrad.tiler.pools import Pool
-from tilegrad.tiler.records import Tiling, Wave
+from tilegrad.tiler.records import GroupStep, Tiling
 from tilegrad.tiler.stacks import Stacker
 from tilegrad.tiler.updates import with_safe_updates
+from tilegrad.tiler.views import Views
 
 
 def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Tiling:
@@ -27,16 +27,16 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
             "be run but not costed. Export it with those inputs as constants."
         )
     graph = with_safe_updates(graph)
-    layout = Layout(graph)
+    views = Views(graph)
     tuning, pins = strategy.tuning, Pins(strategy, graph, accelerator)
-    order = issue_order(graph, layout, strategy.early_updates, tuning.weight_gradients_first)
-    compute = compute_bound_cycles(order, layout, accelerator)
-    traffic = traffic_bound_cycles(*compulsory_bytes(graph, order, layout), accelerator)
+    order = issue_order(graph, views, strategy.early_updates, tuning.weight_gradients_first)
+    compute = compute_bound_cycles(order, views, accelerator)
+    traffic = traffic_bound_cycles(*compulsory_bytes(graph, order, views), accelerator)
     # Where off-chip traffic bounds the step, most compute time hides behind it. Few values keep the caches warm.
     weight = tuning.compute_weight or next(
         (each for each in (1.0, 0.5, 0.25) if compute > traffic * each**2 / 2), 0.125
     )
-    fuser = Fuser(graph, layout, order, accelerator, pins, weight)
+    fuser = Fuser(graph, views, order, accelerator, pins, weight)
     allocator, stacker = Allocator(accelerator, fuser), Stacker(fuser)
     groups = fuser.groups()
     allocator.require_few_pinned_tiles(groups)
@@ -44,18 +44,22 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
         stop_if_cancelled()
         allocator.add_stack(stack, stacker)
     pins.check_all_honoured()
-    waves = tuple(allocator.cutter.waves)
-    notes = (*pins.notes, *_notes(waves, fuser.pools, accelerator))
-    return Tiling(graph, accelerator, strategy, layout, fuser.pools, waves, weight, int(max(compute, traffic)), notes)
+    group_steps = tuple(allocator.cutter.group_steps)
+    notes = (*pins.notes, *_notes(group_steps, fuser.core_sets, accelerator))
+    return Tiling(
+        graph, accelerator, strategy, views, fuser.core_sets, group_steps, weight, int(max(compute, traffic)), notes
+    )
 
 
-def _notes(waves: tuple[Wave, ...], pools: tuple[Pool, ...], accelerator: Accelerator) -> tuple[str, ...]:
-    """Each pool is named by its first core. A pin may also name a core that `most_cores` left out of the pools."""
-    first = {core: pool.cores[0] for pool in pools for core in pool.cores}
+def _notes(
+    group_steps: tuple[GroupStep, ...], core_sets: tuple[CoreSet, ...], accelerator: Accelerator
+) -> tuple[str, ...]:
+    """Each core set is named by its first core. A pin may also name a core that `most_cores` left out of the core sets."""
+    first = {core: core_set.cores[0] for core_set in core_sets for core in core_set.cores}
     used = dict.fromkeys(
-        (first.get(wave.tiles[0].core, wave.tiles[0].core), member.family, member.data_type)
-        for wave in waves
-        for member in wave.group.pattern.members
+        (first.get(group_step.tiles[0].core, group_step.tiles[0].core), member.family, member.data_type)
+        for group_step in group_steps
+        for member in group_step.group.pattern.members
     )
     notes = []
     for number, family, data_type in used:

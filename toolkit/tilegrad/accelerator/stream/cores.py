@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilegrad.accelerator.assembly import LOOPS, MAX_MACS_PER_CYCLE, READS, WORK, flows_of, home_level, spans_core
 from tilegrad.accelerator.records import Datapath, Flow, Level, Memory, Port, Slot
-from tilegrad.accelerator.stream.schema import OPERANDS, TYPE_BITS, CoreSpec, PortSpec
+from tilegrad.accelerator.stream.schema import OPERANDS, TYPE_BITS, PeerCoreSpec, PortSpec
 from tilegrad.errors import listing, nearest
 from tilegrad.files import Document, Where, fold, validate
 from tilegrad.ops import LOWERINGS, Family
@@ -33,7 +33,7 @@ class StreamCore:
             raise document.error(
                 ("type",), "aie2 cores are not supported. Describe the core by its array and memories."
             )
-        self.spec = validate(document, CoreSpec)
+        self.spec = validate(document, PeerCoreSpec)
         self.label = document.path.name if document.path and not document.prefix else self.spec.name or "a core"
         self.array = tuple(self.spec.operational_array.sizes)
         self.top = list(self.spec.memories)[-1]

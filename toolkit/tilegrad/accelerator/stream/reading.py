@@ -13,7 +13,7 @@ from typing import Any
 from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, OFFCHIP, Connection, connect, home_level
 from tilegrad.accelerator.records import Accelerator, Core, Level, Memory, Slot
 from tilegrad.accelerator.stream.cores import PICO, StreamCore
-from tilegrad.accelerator.stream.schema import ChipSpec
+from tilegrad.accelerator.stream.schema import PeerChipSpec
 from tilegrad.errors import TilegradError, listing, nearest
 from tilegrad.files import Document, Spellings, Where, fold, locate_reference, parse_count, read_yaml, validate
 from tilegrad.ops import Family
@@ -105,7 +105,7 @@ def _core_file(written: str, folder: Path) -> Path:
 class _StreamChip:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.spec = validate(document, ChipSpec)
+        self.spec = validate(document, PeerChipSpec)
         self.notes: list[str] = []
         self._paths: dict[str, Path] = {}
         self._read: dict[str, StreamCore] = {}

@@ -99,7 +99,7 @@ class MemorySpec(Schema):
     force_double_buffering: bool = False
 
 
-class ArraySpec(Schema):
+class PeerArraySpec(Schema):
     dimensions: Annotated[Listed[Axis], Field(min_length=1, max_length=MAX_AXES)]
     sizes: Listed[Whole]
     unit_energy: NonNegative | None = None
@@ -117,11 +117,11 @@ class PrecisionSpec(Schema):
     accumulator: DataType | None = None
 
 
-class CoreSpec(Schema):
+class PeerCoreSpec(Schema):
     name: Text = ""
     type: Annotated[str, choice(["compute", "memory", "offchip"]), BeforeValidator(_core_type)] | None = None
     memories: Annotated[Keyed[Text, MemorySpec], Field(min_length=1, max_length=MAX_LEVELS)]
-    operational_array: ArraySpec
+    operational_array: PeerArraySpec
     dataflows: Keyed[Axis, Unrolling] = Field(default_factory=dict)
     operator_types: Annotated[Listed[Text], Field(min_length=1)] | None = None
     operand_precision: PrecisionSpec = PrecisionSpec()
@@ -130,7 +130,7 @@ class CoreSpec(Schema):
     max_object_fifo_depth: Any = None
 
 
-class ConnectionSpec(Schema):
+class PeerConnectionSpec(Schema):
     type: Annotated[str, choice(["link", "bus"])] = "link"
     cores: CoreIds
     bandwidth: BitsPerCycle
@@ -144,12 +144,12 @@ class SustainedSpec(Schema):
     burst: Any = None
 
 
-class ChipSpec(Schema):
+class PeerChipSpec(Schema):
     name: Text = ""
     cores: Annotated[Keyed[Whole, Any], Field(min_length=2, max_length=MAX_CORES)]
     offchip_core_id: Whole
     unit_energy_cost: NonNegative = 0
-    core_connectivity: Annotated[list[ConnectionSpec], Field(max_length=MAX_CHANNELS)]
+    core_connectivity: Annotated[list[PeerConnectionSpec], Field(max_length=MAX_CHANNELS)]
     core_memory_sharing: Annotated[list[CoreIds], Field(max_length=MAX_CORES)] = Field(default_factory=list)
     bandwidth: Annotated[Keyed[Text, SustainedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
     core_coordinates: Any = None

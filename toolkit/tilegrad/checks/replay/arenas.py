@@ -16,7 +16,7 @@ NOWHERE = 0  # the address of elements that a task was not given; it always hold
 _CELL_BYTES = 16
 
 
-class Placement(NamedTuple):
+class Residence(NamedTuple):
     memory: str
     offset_bytes: int
     size_bytes: int
@@ -25,7 +25,7 @@ class Placement(NamedTuple):
 
 
 class Arenas:
-    def __init__(self, placements: Mapping[int, Placement], immediates: Mapping[str, Array]) -> None:
+    def __init__(self, placements: Mapping[int, Residence], immediates: Mapping[str, Array]) -> None:
         self.placements = placements
         self.immediates = {name: _CELL_BYTES * (number + 1) for number, name in enumerate(immediates)}
         heights: dict[str, int] = {}

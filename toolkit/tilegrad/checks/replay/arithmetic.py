@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilegrad.graph import Array, is_float
-from tilegrad.ops import Operator, Tile
+from tilegrad.ops import KernelCall, Operator
 
 
-def exactly(operator: Operator, tile: Tile, arrays: Sequence[Array]) -> list[Array]:
+def exactly(operator: Operator, tile: KernelCall, arrays: Sequence[Array]) -> list[Array]:
     with np.errstate(all="ignore"):
         return operator.compute(tile, [a.astype(np.float64) if is_float(a.dtype) else a for a in arrays])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.cancelling import stop_if_cancelled
-from tilegrad.checks.replay.arenas import POISON, Arenas, Placement, poisoned, same_bits, selection
+from tilegrad.checks.replay.arenas import POISON, Arenas, Residence, poisoned, same_bits, selection
 from tilegrad.checks.replay.tasks import TaskRun
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, DType, is_float
@@ -24,12 +24,12 @@ from tilegrad.scheduler import Piece, Schedule, Task, Transfer
 _END, _FREE, _START = range(3)  # the order of events within a cycle
 
 
-class Timing(NamedTuple):
+class Timetable(NamedTuple):
     """The plan to play, by the numbers of its tasks, transfers and buffers. What is missing does not happen."""
 
     tasks: Mapping[int, tuple[int, int]]
     transfers: Mapping[int, tuple[int, int]]
-    buffers: Mapping[int, Placement]
+    buffers: Mapping[int, Residence]
 
 
 @dataclass
@@ -44,7 +44,7 @@ class _Held(NamedTuple):
     values: Array
 
 
-def replay(schedule: Schedule, timing: Timing, values: Mapping[str, Array]) -> Replayed:
+def replay(schedule: Schedule, timing: Timetable, values: Mapping[str, Array]) -> Replayed:
     """`values` holds every tensor that no node makes."""
     return _Player(schedule, timing, values).play()
 
@@ -61,9 +61,9 @@ def _streamed_piece(transfer: Transfer) -> tuple[int, str, Region]:
 
 
 class _Player:
-    def __init__(self, schedule: Schedule, timing: Timing, values: Mapping[str, Array]) -> None:
-        self.schedule, self.timing, self.layout = schedule, timing, schedule.tiling.layout
-        self.arenas = Arenas(timing.buffers, {name: values[name] for name in sorted(self.layout.immediates)})
+    def __init__(self, schedule: Schedule, timing: Timetable, values: Mapping[str, Array]) -> None:
+        self.schedule, self.timing, self.views = schedule, timing, schedule.tiling.views
+        self.arenas = Arenas(timing.buffers, {name: values[name] for name in sorted(self.views.immediates)})
         self.replayed = Replayed()
         offchip = schedule.tiling.accelerator.offchip.name
         self.offchip = {buffer.tensor: buffer for buffer in schedule.buffers if buffer.memory == offchip}
@@ -101,7 +101,7 @@ class _Player:
 
     def _read_final_values(self) -> None:
         graph = self.schedule.tiling.graph
-        homes = {root: root for name in graph.outputs for root in self.layout.stored(name) if root not in graph.updates}
+        homes = {root: root for name in graph.outputs for root in self.views.stored(name) if root not in graph.updates}
         for name, home in (homes | {new: state for state, new in graph.updates.items()}).items():
             if name in self.replayed.written:
                 self.replayed.final[name] = self.arenas.read(self._offchip_addresses(home), self._dtype(name))
@@ -130,7 +130,7 @@ class _Player:
         for number in staging:
             arenas.bytes[arenas.span(number)] = POISON
         try:
-            TaskRun(task, self.layout, arenas, self._is_delivered).run()
+            TaskRun(task, self.views, arenas, self._is_delivered).run()
             failed = False
         except (TilegradError, IndexError):  # poison where a kernel wants an index
             failed = True
@@ -151,7 +151,7 @@ class _Player:
             for piece, (addresses, values) in zip(task.writes, results, strict=True):
                 kept = values if intact and not failed else poisoned(values.shape, values.dtype)
                 arenas.write(addresses, kept)
-                tensor = self.layout.tensors[piece.tensor]
+                tensor = self.views.tensors[piece.tensor]
                 if piece.tensor not in self.replayed.written:
                     self.replayed.written[piece.tensor] = poisoned(tensor.shape, tensor.dtype)
                 self.replayed.written[piece.tensor][selection(piece.region)] = kept
@@ -172,8 +172,8 @@ class _Player:
         return bool(same_bits(self.arenas.read(held.addresses, held.values.dtype), held.values).all())
 
     def _offchip_addresses(self, name: str) -> Array:
-        tensor = self.layout.tensors[name]
+        tensor = self.views.tensors[name]
         return self.arenas.addresses(Piece(self.offchip[name], name, whole(tensor.shape)), tensor.dtype)
 
     def _dtype(self, name: str) -> DType:
-        return self.layout.tensors[name].dtype
+        return self.views.tensors[name].dtype

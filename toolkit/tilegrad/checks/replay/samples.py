@@ -58,7 +58,7 @@ def _index_limits(tiling: Tiling) -> dict[str, int]:
     graph, limits = tiling.graph, dict[str, int]()
 
     def bound(node: Node, limit: int) -> None:
-        for root in (root for name in node.inputs for root in tiling.layout.stored(name)):
+        for root in (root for name in node.inputs for root in tiling.views.stored(name)):
             limits[root] = min(limits.get(root, limit), limit)
 
     for node in reversed(graph.nodes):
@@ -73,7 +73,7 @@ def _index_limits(tiling: Tiling) -> dict[str, int]:
 
 def _table_rows(node: Node, tiling: Tiling) -> list[int]:
     """The sizes of the axes that a node looks up."""
-    if node.outputs[0] in tiling.layout.views:
+    if node.outputs[0] in tiling.views.nodes:
         return []
     inputs, outputs = ([tiling.graph.tensors[name] for name in names] for names in (node.inputs, node.outputs))
     maps = OPERATORS[node.op].nest(node.attrs, inputs, outputs).inputs

@@ -13,11 +13,11 @@ from tilegrad.backend.rounding import rounded
 from tilegrad.checks.replay.arenas import NOWHERE, Arenas, poisoned, selection
 from tilegrad.checks.replay.arithmetic import exactly
 from tilegrad.graph import Array, Node, Tensor
-from tilegrad.ops import OPERATORS, Tile
+from tilegrad.ops import OPERATORS, KernelCall
 from tilegrad.ops.core.nest import Box, region_of
 from tilegrad.ops.core.regions import Region, bounds, shifted, volume
 from tilegrad.scheduler import Piece, Task
-from tilegrad.tiler.layout import Layout
+from tilegrad.tiler.views import Views
 
 
 @dataclass
@@ -42,8 +42,8 @@ class _Stage:
 class TaskRun:
     """`delivered` says whether a piece's stream is in the schedule, where it needs one."""
 
-    def __init__(self, task: Task, layout: Layout, arenas: Arenas, delivered: Callable[[Piece], bool]) -> None:
-        self.task, self.layout, self.arenas = task, layout, arenas
+    def __init__(self, task: Task, views: Views, arenas: Arenas, delivered: Callable[[Piece], bool]) -> None:
+        self.task, self.views, self.arenas = task, views, arenas
         self.pattern, self.nodes = task.group.pattern, task.group.nodes
         self.inside = {name for node in self.nodes for name in node.outputs}
         self.read_addresses = [
@@ -103,11 +103,11 @@ class TaskRun:
         windows = [_window(self._fetch(member, node, at, region), region) for at, region in enumerate(regions)]
         origins = tuple(tuple(span.start for span in bounds(region)) for region in regions)
         results = tuple(bounds(region_of(each, own, t.shape)) for each, t in zip(nest.outputs, outputs, strict=True))
-        return exactly(OPERATORS[node.op], Tile(node.attrs, inputs, outputs, own, origins, results), windows)
+        return exactly(OPERATORS[node.op], KernelCall(node.attrs, inputs, outputs, own, origins, results), windows)
 
     def _fetch(self, member: int, node: Node, position: int, region: Region) -> Array:
         name, read = node.inputs[position], self.pattern.read_of[member][position]
-        tensor, roots = self._tensor(name), self.layout.stored(name)
+        tensor, roots = self._tensor(name), self.views.stored(name)
         if not volume(region):
             return np.zeros(tuple(map(len, region)), tensor.dtype)
         if read is not None:
@@ -167,10 +167,10 @@ class TaskRun:
             each = pending[-1]
             if each in self.arenas.immediates:
                 known[each] = np.full(self._tensor(each).shape, self.arenas.immediates[each])
-            elif each not in self.layout.views:
+            elif each not in self.views.nodes:
                 known[each] = of_stored(each)
             else:
-                node, view = self.layout.views[each]
+                node, view = self.views.nodes[each]
                 if unknown := [source for source in node.inputs if source not in known]:
                     pending += unknown
                     continue
@@ -180,7 +180,7 @@ class TaskRun:
         return known[name]
 
     def _tensor(self, name: str) -> Tensor:
-        return self.layout.tensors[name]
+        return self.views.tensors[name]
 
 
 def _window(values: Array, region: Region) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, DType, Shape, Tensor
 from tilegrad.ops.core.nest import Box, Nest, axis_loops, broadcast_map
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -36,7 +36,7 @@ def first_dtype(attrs: Attrs, inputs: Sequence[Tensor]) -> Sequence[DType]:
 class _Broadcasting(Operator):
     """An operator whose inputs broadcast over its loops. Its kernel sees them cut to exactly the tile."""
 
-    def compute(self, tile: Tile, arrays: Sequence[Array]) -> list[Array]:
+    def compute(self, tile: KernelCall, arrays: Sequence[Array]) -> list[Array]:
         sizes = tuple(map(len, tile.box))
         return super().compute(
             tile,
@@ -75,7 +75,7 @@ class Elementwise(_Broadcasting):
     def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
         return _nest(outputs[0].shape, (), inputs, outputs, max(self.operations, len(inputs) - 1))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Any:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Any:
         results, shape = self.function(*arrays, **tile.attrs), tile.result_shape()
         return tuple(
             result if np.shape(result) == shape else np.broadcast_to(result, shape)
@@ -123,7 +123,7 @@ class Reduction(_Broadcasting):
     def _reduces_itself(self) -> bool:
         return "axes" in inspect.signature(self.function).parameters
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Any:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Any:
         if self._reduces_itself:
             return self.function(*arrays, **tile.attrs)
         results = self.function(*arrays, **{key: value for key, value in tile.attrs.items() if key != "axes"})

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilegrad.graph import Array
 from tilegrad.ops.core.nest import Box
-from tilegrad.ops.core.operator import Tile
+from tilegrad.ops.core.operator import KernelCall
 
 
 def overlap(wanted: Sequence[range], held: Sequence[range]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
@@ -28,11 +28,11 @@ def around(a: Box, b: Box) -> Box:
     return tuple(range(min(i.start, j.start), max(i.stop, j.stop)) for i, j in zip(a, b, strict=True))
 
 
-def held_box(tile: Tile, slot: int, array: Array) -> Box:
+def held_box(tile: KernelCall, slot: int, array: Array) -> Box:
     return tuple(range(start, start + size) for start, size in zip(tile.origins[slot], array.shape, strict=True))
 
 
-def read(tile: Tile, slot: int, array: Array, wanted: Sequence[range], fill: Any = 0) -> Array:
+def read(tile: KernelCall, slot: int, array: Array, wanted: Sequence[range], fill: Any = 0) -> Array:
     """A box of input `slot` in the tensor's own coordinates, with `fill` where it leaves the tensor."""
     inside, source = overlap(wanted, held_box(tile, slot, array))
     part, shape = np.asarray(array[source]), tuple(map(len, wanted))

@@ -32,7 +32,7 @@ class Family(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class KernelCall:
     """What a kernel knows besides its arrays. A whole node is the tile that covers every loop.
 
     Array `i` is a dense window of `inputs[i]` that starts at `origins[i]` and covers at least what the index map
@@ -84,7 +84,7 @@ class Operator:
     def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
         raise NotImplementedError
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Any:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Any:
         """An array, or a tuple of them. Never writes to its inputs. Half types arrive as float32; the caller rounds."""
         raise NotImplementedError
 
@@ -92,13 +92,13 @@ class Operator:
         """One gradient for each input (None for one that has none), or None if the operator has no rule."""
         return None
 
-    def whole_tile(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tile:
+    def whole_tile(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> KernelCall:
         box = () if self.family is Family.VIEW else self.nest(attrs, inputs, outputs).box
         origins = tuple((0,) * tensor.rank for tensor in inputs)
         results = tuple(tuple(map(range, tensor.shape)) for tensor in outputs)
-        return Tile(attrs, tuple(inputs), tuple(outputs), box, origins, results)
+        return KernelCall(attrs, tuple(inputs), tuple(outputs), box, origins, results)
 
-    def compute(self, tile: Tile, arrays: Sequence[Array]) -> list[Array]:
+    def compute(self, tile: KernelCall, arrays: Sequence[Array]) -> list[Array]:
         """Run the kernel with half types widened. The results are not yet rounded to the outputs' types."""
         if self.family is not Family.VIEW:
             arrays = [array.astype(working_dtype(array.dtype), copy=False) for array in arrays]
@@ -113,7 +113,7 @@ class Operator:
         return [np.asarray(result) for result in (results if isinstance(results, tuple) else (results,))]
 
 
-class View(Operator):
+class ViewOperator(Operator):
     """A primitive that only rearranges elements. It has one output, and costs nothing: readers go to its sources."""
 
     family = Family.VIEW

@@ -15,7 +15,7 @@ from tilegrad.ops.core.builder import Builder
 from tilegrad.ops.core.lowering import Call
 from tilegrad.ops.core.nest import Loop, LoopKind, Nest, at, axis_loops, everything
 from tilegrad.ops.core.operands import read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature
 from tilegrad.ops.custom.scratch import UserScratch, reserve, term_shapes
 from tilegrad.ops.custom.signature import Axes, Indexing, opaque_indexing, signature_indexing, signature_terms
 
@@ -88,7 +88,7 @@ class UserOperator(Operator):
     def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
         return _nest(self.indexing(attrs, inputs), inputs, outputs, self.operations)
 
-    def kernel(self, tile: Tile, *arrays: Array) -> tuple[Array, ...]:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> tuple[Array, ...]:
         windows = self.given(_windows(tile, self.indexing(tile.attrs, tile.inputs).inputs, arrays))
         results = self.called("kernel", self.function, windows, tile.attrs)
         results = self.counted(
@@ -181,7 +181,7 @@ class UserGradient(Operator):
     def nest(self, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Nest:
         return _nest(self._indexing(attrs, inputs), inputs, outputs, self.forward.operations)
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         (slot, count), forward, shape = tile.attrs["slot"], self.forward, tile.result_shape()
         windows = _windows(tile, self._indexing(tile.attrs, tile.inputs).inputs, arrays)
         end = len(windows) - len(forward.extra.gradient_workspace)
@@ -211,7 +211,7 @@ def _nest(indexing: Indexing, inputs: Sequence[Tensor], outputs: Sequence[Tensor
     return Nest(tuple(loops), tuple(maps[: len(inputs)]), tuple(maps[len(inputs) :]), operations)
 
 
-def _windows(tile: Tile, operands: Sequence[Axes], arrays: Sequence[Array]) -> list[Array]:
+def _windows(tile: KernelCall, operands: Sequence[Axes], arrays: Sequence[Array]) -> list[Array]:
     """Exactly the tile's part of each input, which the user's function cannot write to."""
     windows = []
     for slot, (axes, tensor) in enumerate(zip(operands, tile.inputs, strict=True)):

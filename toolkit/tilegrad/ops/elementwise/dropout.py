@@ -13,7 +13,7 @@ from tilegrad.ops.core.dtypes import boolean
 from tilegrad.ops.core.lowering import Call, lowers
 from tilegrad.ops.core.map_reduce import Elementwise
 from tilegrad.ops.core.numerics import blocked
-from tilegrad.ops.core.operator import Backward, Gradients, Tile, define
+from tilegrad.ops.core.operator import Backward, Gradients, KernelCall, define
 from tilegrad.ops.core.rules import identity
 from tilegrad.ops.core.scratch import Lifetime, declare_scratch
 from tilegrad.ops.elementwise.arithmetic import no_gradient
@@ -35,7 +35,7 @@ def _kept(index: Array, seed: str, attrs: Attrs) -> Array:
 class _Mask(Random):
     """False with probability `ratio`."""
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         if not tile.attrs.get("twister"):
             return super().kernel(tile, *arrays)
         # An ONNX node's own seed: the tile is cut from the whole tensor's stream.

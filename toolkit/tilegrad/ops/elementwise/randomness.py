@@ -18,7 +18,7 @@ from tilegrad.ops.core.dtypes import floating
 from tilegrad.ops.core.lowering import Call, lowers
 from tilegrad.ops.core.map_reduce import Elementwise
 from tilegrad.ops.core.numerics import blocked
-from tilegrad.ops.core.operator import OPERATORS, Signature, Tile, define, working_dtype
+from tilegrad.ops.core.operator import OPERATORS, KernelCall, Signature, define, working_dtype
 from tilegrad.ops.core.rules import stated_type
 from tilegrad.ops.elementwise.arithmetic import DIVISION, TRANSCENDENTAL, no_gradient
 
@@ -49,7 +49,7 @@ class Random(Elementwise):
     def infer(self, attrs: Attrs, inputs: Sequence[Tensor]) -> Sequence[Signature]:
         return [(attrs["shape"], dtype) for dtype in self.dtypes(attrs, inputs)]
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         index, stride = np.zeros((), np.uint32), 1
         for span, size in zip(tile.box[::-1], tile.attrs["shape"][::-1], strict=True):
             index = np.add.outer((np.arange(span.start, span.stop) * stride).astype(np.uint32), index)

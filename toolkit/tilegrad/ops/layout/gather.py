@@ -14,7 +14,16 @@ from tilegrad.ops.core.limits import positions
 from tilegrad.ops.core.lowering import Call, checked_axis, lowers
 from tilegrad.ops.core.nest import Index, Loop, LoopKind, Nest, at, axis_loops, everything
 from tilegrad.ops.core.operands import read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive, working_dtype
+from tilegrad.ops.core.operator import (
+    Backward,
+    Family,
+    Gradients,
+    KernelCall,
+    Operator,
+    Signature,
+    primitive,
+    working_dtype,
+)
 from tilegrad.ops.core.rules import call_rule, required_integers
 from tilegrad.ops.layout.rearranging import take
 
@@ -65,7 +74,7 @@ class Gather(Operator):
             axis_loops(outputs[0].shape), ((*output[:axis], row, *output[after:]), output[axis:after]), (output,)
         )
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         axis, box = tile.attrs["axis"], tile.box
         size, after = tile.inputs[0].shape[axis], axis + tile.inputs[1].rank
         indices = _checked(read(tile, 1, arrays[1], box[axis:after]), size, tile.inputs[1].name)
@@ -103,7 +112,7 @@ class ScatterAdd(Operator):
         maps = [tuple(map(at, term)) for term in (updates, indices, table)]
         return Nest(loops, (maps[0], maps[1]), (maps[2],), work=(table, updates))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         axis, box, rank = tile.attrs["axis"], tile.box, tile.outputs[0].rank
         rows = _checked(read(tile, 1, arrays[1], box[rank:]), tile.attrs["size"], tile.inputs[1].name).reshape(-1)
         rows, shape = rows - box[axis].start, tile.result_shape()
@@ -143,7 +152,7 @@ class GatherElements(Operator):
         data = (*output[:axis], Index(((axis, 1),), lookup=True), *output[axis + 1 :])
         return Nest(axis_loops(outputs[0].shape), (data, output), (output,))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         axis, box = tile.attrs["axis"], tile.box
         size = tile.inputs[0].shape[axis]
         data = read(tile, 0, arrays[0], (*box[:axis], range(size), *box[axis + 1 :]))
@@ -175,7 +184,7 @@ class ScatterElements(Operator):
         data_map, update_map = tuple(map(at, data)), tuple(map(at, updates))
         return Nest(loops, (data_map, update_map, update_map), (data_map,), work=(data, updates))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         axis, box, shape = tile.attrs["axis"], tile.box[:-1], tile.inputs[1].shape
         result = read(tile, 0, arrays[0], box).copy()
         mine = [range(n) if i == axis else range(n)[box[i].start : box[i].stop] for i, n in enumerate(shape)]
@@ -228,7 +237,7 @@ class FlatIndex(Operator):
         output, depth = tuple(map(at, range(outputs[0].rank))), len(attrs["sizes"])
         return Nest(axis_loops(outputs[0].shape), ((*output, everything(depth)),), (output,), max(1, depth))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         sizes = tile.attrs["sizes"]
         coordinates = read(tile, 0, arrays[0], (*tile.box, range(len(sizes))))
         flat = np.zeros(tile.result_shape(), np.int64)

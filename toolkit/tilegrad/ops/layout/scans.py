@@ -11,7 +11,7 @@ from tilegrad.graph import Array, Attrs, Tensor, is_float
 from tilegrad.ops.core.lowering import Call, checked_axis, lowers
 from tilegrad.ops.core.nest import Nest, at, axis_loops, everything
 from tilegrad.ops.core.operands import read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature, primitive
 from tilegrad.ops.core.rules import one_integer
 from tilegrad.ops.layout.gather import scatter_into_zeros
 
@@ -30,7 +30,7 @@ class CumulativeSum(Operator):
         same = (tuple(map(at, range(inputs[0].rank))),)
         return Nest(axis_loops(inputs[0].shape, unsplittable=[attrs["axis"]]), same, same)
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         axis, step = tile.attrs["axis"], -1 if tile.attrs["reverse"] else 1
         x = read(tile, 0, arrays[0], tile.box)
         result = np.zeros(x.shape, x.dtype)
@@ -64,7 +64,7 @@ class TopK(Operator):
         comparisons = max(1, attrs["k"].bit_length())  # of each element, in a heap of k
         return Nest(axis_loops(inputs[0].shape, unsplittable=[axis]), (source,), (output, output), comparisons)
 
-    def kernel(self, tile: Tile, *arrays: Array) -> tuple[Array, Array]:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> tuple[Array, Array]:
         x, axis = read(tile, 0, arrays[0], tile.box), tile.attrs["axis"]
         keys = x if not tile.attrs["largest"] else -x if is_float(x.dtype) else ~x  # ~ cannot overflow
         order = np.argsort(keys, axis, kind="stable").take(np.arange(tile.attrs["k"]), axis)
@@ -107,7 +107,7 @@ class ReverseSequence(Operator):
         same = tuple(map(at, range(inputs[0].rank)))
         return Nest(axis_loops(inputs[0].shape, unsplittable=[0]), (same, (at(1),)), (same,))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         x, lengths = read(tile, 0, arrays[0], tile.box), read(tile, 1, arrays[1], tile.box[1:2])
         if ((lengths < 0) | (lengths > len(x))).any():
             raise TilegradError(f"'{tile.inputs[1].name}' holds {lengths}. Keep its values from 0 to {len(x)}.")

@@ -14,7 +14,7 @@ from tilegrad.ops.core.limits import positions
 from tilegrad.ops.core.lowering import Call, checked_axis, lowers
 from tilegrad.ops.core.nest import Nest, at, axis_loops
 from tilegrad.ops.core.operands import read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature, primitive
 from tilegrad.ops.core.rules import one_integer
 from tilegrad.ops.layout.rearranging import pad, slice_axes, take
 
@@ -38,7 +38,7 @@ class Fourier(Operator):
         operations = max(1, -(-5 * (shape[-2] - 1).bit_length() // 2))
         return Nest(axis_loops(shape, unsplittable=[rank - 2, rank - 1]), same, same, operations)
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         pairs, scale = np.ascontiguousarray(read(tile, 0, arrays[0], tile.box)), tile.attrs["scale"]
         x = pairs.view(np.result_type(pairs, np.complex64))[..., 0]
         result = np.fft.ifft(x) * (scale * x.shape[-1]) if tile.attrs["inverse"] else np.fft.fft(x) * scale

@@ -10,7 +10,7 @@ import numpy as np
 from tilegrad.errors import TilegradError
 from tilegrad.graph import Array, Attrs, Tensor
 from tilegrad.ops.core.map_reduce import broadcast_shape
-from tilegrad.ops.core.operator import Backward, Gradients, Signature, Tile, View, primitive
+from tilegrad.ops.core.operator import Backward, Gradients, KernelCall, Signature, ViewOperator, primitive
 from tilegrad.ops.core.regions import Region, indices, shifted, span_intersection, span_of, volume
 from tilegrad.ops.core.reshaping import reshaped_regions, segments
 
@@ -18,7 +18,7 @@ Sources = list[tuple[int, Region]]
 
 
 @primitive
-class Reshape(View):
+class Reshape(ViewOperator):
     """The same elements in row-major order under `shape`. With an unchanged shape it is the identity."""
 
     name = "reshape"
@@ -37,7 +37,7 @@ class Reshape(View):
             return None
         return {new[0]: old[0] for old, new in segments(source.shape, output.shape) if old and new}
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return arrays[0].reshape(tile.attrs["shape"])
 
     def gradient(self, back: Backward) -> Gradients:
@@ -45,7 +45,7 @@ class Reshape(View):
 
 
 @primitive
-class Transpose(View):
+class Transpose(ViewOperator):
     """Output axis `i` is source axis `order[i]`."""
 
     name = "transpose"
@@ -62,7 +62,7 @@ class Transpose(View):
     def matching_axes(self, attrs: Attrs, source: Tensor, output: Tensor) -> dict[int, int] | None:
         return dict(enumerate(attrs["order"]))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return arrays[0].transpose(tile.attrs["order"])
 
     def gradient(self, back: Backward) -> Gradients:
@@ -71,7 +71,7 @@ class Transpose(View):
 
 
 @primitive
-class Expand(View):
+class Expand(ViewOperator):
     """A broadcast to `shape`."""
 
     name = "expand"
@@ -85,7 +85,7 @@ class Expand(View):
         spans = zip(inputs[0].shape, region[output.rank - inputs[0].rank :], strict=True)
         return [(0, tuple(range(1) if size == 1 else span for size, span in spans))]
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return np.broadcast_to(arrays[0], tile.attrs["shape"])
 
     def gradient(self, back: Backward) -> Gradients:
@@ -100,7 +100,7 @@ def _slices(starts: Sequence[int], steps: Sequence[int], counts: Sequence[int]) 
 
 
 @primitive
-class Slice(View):
+class Slice(ViewOperator):
     """Along each axis, `shape[i]` elements from `starts[i]`, `steps[i]` apart. A step may be negative."""
 
     name = "slice"
@@ -116,7 +116,7 @@ class Slice(View):
     def sources(self, attrs: Attrs, inputs: Sequence[Tensor], output: Tensor, region: Region) -> Sources:
         return [(0, tuple(map(shifted, region, attrs["steps"], attrs["starts"])))]
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return arrays[0][_slices(tile.attrs["starts"], tile.attrs["steps"], tile.attrs["shape"])]
 
     def gradient(self, back: Backward) -> Gradients:
@@ -125,7 +125,7 @@ class Slice(View):
 
 
 @primitive
-class Embed(View):
+class Embed(ViewOperator):
     """The opposite of a slice, and so also a constant pad: the first input at `starts`, `steps` apart, in a tensor
     of `shape` that otherwise shows the second input, a scalar."""
 
@@ -145,7 +145,7 @@ class Embed(View):
         found: Sources = [(0, tuple(inner))] if shown else []
         return [*found, (1, ())] if shown < volume(region) else found
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         result = np.full(tile.attrs["shape"], arrays[1], arrays[0].dtype)
         result[_slices(tile.attrs["starts"], tile.attrs["steps"], arrays[0].shape)] = arrays[0]
         return result
@@ -159,7 +159,7 @@ class Embed(View):
 
 
 @primitive
-class Concat(View):
+class Concat(ViewOperator):
     """The inputs side by side along `axis`."""
 
     name = "concat"
@@ -180,7 +180,7 @@ class Concat(View):
             start += tensor.shape[axis]
         return found
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return np.concatenate(arrays, tile.attrs["axis"])
 
     def gradient(self, back: Backward) -> Gradients:
@@ -193,7 +193,7 @@ class Concat(View):
 
 
 @primitive
-class Take(View):
+class Take(ViewOperator):
     """A gather along `axis` with constant, non-negative `indices`: a flat tuple that has the shape `index_shape`."""
 
     name = "take"
@@ -214,7 +214,7 @@ class Take(View):
         taken = np.fromiter(map(attrs["indices"].__getitem__, places.tolist()), np.int64, places.size)
         return [(0, (*region[:axis], span_of(np.unique(taken)), *region[after:]))]
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return np.take(arrays[0], self._table(tile.attrs), tile.attrs["axis"])
 
     def gradient(self, back: Backward) -> Gradients:

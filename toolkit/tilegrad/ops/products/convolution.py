@@ -16,7 +16,7 @@ from tilegrad.ops.core.builder import Builder
 from tilegrad.ops.core.lowering import Call, lowers
 from tilegrad.ops.core.nest import Box, Loop, LoopKind, Nest, at
 from tilegrad.ops.core.operands import held_box, overlap, read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature, primitive
 from tilegrad.ops.core.windows import Sliding, auto_pad, halved, per_axis, sliding_of
 from tilegrad.ops.core.windows import spatial_labels as labels
 from tilegrad.ops.products import convolution_kernels as kernels
@@ -24,7 +24,7 @@ from tilegrad.ops.products import convolution_kernels as kernels
 PARALLEL, REDUCTION = LoopKind.PARALLEL, LoopKind.REDUCTION
 
 
-def _batch_last(tile: Tile, slot: int, array: Array, wanted: Box, grouped: bool) -> Array:
+def _batch_last(tile: KernelCall, slot: int, array: Array, wanted: Box, grouped: bool) -> Array:
     """A box of an image, padded with zeros, in the kernels' layout."""
     inside, source = overlap(wanted, held_box(tile, slot, array))
     part, shape = np.moveaxis(array[source], 0, -1), (*map(len, wanted[1:]), len(wanted[0]))
@@ -84,7 +84,7 @@ class _ImageProduct(Operator):
         )
         return Nest(loops, maps[: len(inputs)], (tuple(map(at, range(used))),))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         sliding, box, rank = Sliding.of(tile.attrs), tile.box, tile.outputs[0].rank
         if "dtype" in tile.attrs:
             arrays = tuple(array.astype(tile.attrs["dtype"]) for array in arrays)
@@ -156,7 +156,7 @@ class WeightGradient(Operator):
         gradient = tuple(map(at, (batch, *range(first - 1), *range(batch + 1, len(loops)))))
         return Nest(loops, (image, gradient), (tuple(map(at, range(batch))),))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         sliding, box, rank = Sliding.of(tile.attrs), tile.box, tile.outputs[0].rank
         if not all(box):
             return np.zeros(tile.result_shape(), arrays[0].dtype)

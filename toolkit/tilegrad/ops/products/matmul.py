@@ -17,7 +17,7 @@ from tilegrad.ops.core.lowering import Call, lowers
 from tilegrad.ops.core.map_reduce import broadcast_shape
 from tilegrad.ops.core.nest import Index, Loop, LoopKind, Nest, at, broadcast_map
 from tilegrad.ops.core.operands import read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature, primitive
 
 _BATCH_LETTERS = string.ascii_uppercase
 
@@ -98,7 +98,7 @@ class Contraction(Operator):
         first, second, output = (tuple(at(letters.loops.index(letter)) for letter in term) for term in letters[:3])
         return Nest(loops, (first, second, *(broadcast_map(t.shape, outputs[0].shape) for t in inputs[2:])), (output,))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         letters = _letters(tile.attrs["equation"])
         spans = dict(zip(letters.loops, tile.box, strict=True))
         sides = [

@@ -15,7 +15,7 @@ from tilegrad.ops.core.dtypes import widened
 from tilegrad.ops.core.lowering import Call, checked_axis, lowers
 from tilegrad.ops.core.map_reduce import Elementwise, Reduction, broadcast_shape
 from tilegrad.ops.core.numerics import extremes, sum_of_products
-from tilegrad.ops.core.operator import Backward, Gradients, Tile, define
+from tilegrad.ops.core.operator import Backward, Gradients, KernelCall, define
 from tilegrad.ops.core.rules import identity, reduced_axes
 from tilegrad.ops.elementwise.arithmetic import DIVISION, TRANSCENDENTAL, each_needed, no_gradient
 
@@ -29,7 +29,7 @@ def mean_scale(tensor: Tensor, axes: Sequence[int]) -> float:
     return 1 / _count(tensor, axes) if _count(tensor, axes) else math.inf
 
 
-def _positions(tile: Tile, axis: int) -> Array:
+def _positions(tile: KernelCall, axis: int) -> Array:
     """The indices that a tile covers along one loop, shaped to broadcast over the tile."""
     span = tile.box[axis]
     return np.arange(span.start, span.stop).reshape(-1, *[1] * (len(tile.box) - axis - 1))
@@ -192,7 +192,7 @@ lowers("ReduceAllL2")(lambda call: call.builder.add("norm_root", total_of_square
 class _Match(Reduction):
     """The first or last position along the one axis in `axes` where the first input equals the second."""
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Any:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Any:
         (axis,), (x, wanted) = tile.attrs["axes"], arrays
         missing = -1 if self.combine is np.maximum else tile.inputs[0].shape[axis]
         found = np.where(self.function(x, wanted), _positions(tile, axis), missing)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilegrad.graph import Array, Attrs, Tensor
 from tilegrad.ops.core.nest import Loop, LoopKind, Nest, at, axis_loops
-from tilegrad.ops.core.operator import OPERATORS, Family, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import OPERATORS, Family, KernelCall, Operator, Signature, primitive
 
 
 @primitive
@@ -27,5 +27,5 @@ class MergePartials(Operator):
         result = tuple(map(at, range(rank)))
         return Nest(loops, ((at(rank), *result),), (result,))
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         return np.asarray(OPERATORS[tile.attrs["of"]].combine.reduce(arrays[0], axis=0))

@@ -16,7 +16,7 @@ from tilegrad.ops.core.lowering import Call, lowers
 from tilegrad.ops.core.nest import Box, Loop, LoopKind, Nest, at, axis_loops
 from tilegrad.ops.core.numerics import extremes
 from tilegrad.ops.core.operands import around, overlap, read
-from tilegrad.ops.core.operator import Backward, Family, Gradients, Operator, Signature, Tile, primitive
+from tilegrad.ops.core.operator import Backward, Family, Gradients, KernelCall, Operator, Signature, primitive
 from tilegrad.ops.core.rules import call_rule
 from tilegrad.ops.core.scratch import Lifetime, declare_scratch
 from tilegrad.ops.core.windows import Sliding, per_axis, sliding_of, spatial_labels
@@ -35,13 +35,13 @@ def _nest(sliding: Sliding, inputs: Sequence[Tensor], outputs: Sequence[Tensor],
     return Nest((*loops, *taps), (source,) * len(inputs), (tuple(map(at, range(rank))),) * len(outputs))
 
 
-def _parts(tile: Tile) -> tuple[Sliding, Box, Box, Box]:
+def _parts(tile: KernelCall) -> tuple[Sliding, Box, Box, Box]:
     """The geometry, and the tile's batch and channels, positions and taps."""
     rank = tile.outputs[0].rank
     return Sliding.of(tile.attrs), tile.box[:2], tile.box[2:rank], tile.box[rank:]
 
 
-def _tap_values(tile: Tile, array: Array, fill: float) -> list[tuple[Shape, Array]]:
+def _tap_values(tile: KernelCall, array: Array, fill: float) -> list[tuple[Shape, Array]]:
     """Each tap, with its element of every window."""
     sliding, planes, windows, taps = _parts(tile)
     reach = sliding.reach(windows, taps)
@@ -49,7 +49,7 @@ def _tap_values(tile: Tile, array: Array, fill: float) -> list[tuple[Shape, Arra
     return [(tap, image[_PLANES + cuts]) for tap, cuts in sliding.tap_slices(windows, taps, reach)]
 
 
-def _spread(tile: Tile, like: Array, windows: Box, share: Callable[[Shape], Array]) -> Array:
+def _spread(tile: KernelCall, like: Array, windows: Box, share: Callable[[Shape], Array]) -> Array:
     """The tile's part of an image, to which each tap of the windows adds `share(tap)`."""
     sliding, planes, image, taps = _parts(tile)
     held = around(image, sliding.reach(windows, taps))
@@ -76,7 +76,7 @@ def _averaged(attrs: Attrs, values: Array, windows: Box) -> Array:
     return mean
 
 
-def _flat_indices(tile: Tile, windows: Box) -> tuple[Array, Callable[[Shape], int]]:
+def _flat_indices(tile: KernelCall, windows: Box) -> tuple[Array, Callable[[Shape], int]]:
     """The index in the flattened image of each window's first tap, and how much each tap adds to it."""
     sliding, (batch, channels), _, _ = _parts(tile)
     image, area = sliding.image, math.prod(sliding.image)
@@ -109,7 +109,7 @@ class AveragePool(_Pool):
 
     name = "average_pool"
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         if not all(tile.box):
             return np.zeros(tile.result_shape(), arrays[0].dtype)
         total = reduce(np.add, (values for _, values in _tap_values(tile, arrays[0], 0)))
@@ -124,7 +124,7 @@ class AveragePoolGradient(_Pool):
     name = "average_pool_gradient"
     backward = True
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         sliding, planes, image, taps = _parts(tile)
         windows = sliding.windows_on(image, taps)
         if not all(windows):
@@ -144,7 +144,7 @@ class MaxPool(_Pool):
     name = "max_pool"
     combine = np.maximum
 
-    def kernel(self, tile: Tile, *arrays: Array) -> tuple[Array, ...]:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> tuple[Array, ...]:
         if not all(tile.box):
             return tuple(np.zeros(tile.result_shape(), tensor.dtype) for tensor in tile.outputs)
         lowest = extremes(arrays[0].dtype)[0]
@@ -193,7 +193,7 @@ class MaxPoolGradient(_Pool):
     name = "max_pool_gradient"
     backward = True
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         sliding, planes, image, taps = _parts(tile)
         windows = sliding.windows_on(image, taps)
         if not all(windows) or not all(planes):

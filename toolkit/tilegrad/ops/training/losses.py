@@ -14,14 +14,14 @@ from tilegrad.ops.core.dtypes import floating, widened
 from tilegrad.ops.core.lowering import Call, checked_axis, lowers
 from tilegrad.ops.core.map_reduce import Elementwise, Reduction
 from tilegrad.ops.core.numerics import sigmoid
-from tilegrad.ops.core.operator import Backward, Gradients, Signature, Tile, define, working_dtype
+from tilegrad.ops.core.operator import Backward, Gradients, KernelCall, Signature, define, working_dtype
 from tilegrad.ops.core.rules import stated_type
 from tilegrad.ops.elementwise.arithmetic import TRANSCENDENTAL, each_needed, no_gradient
 from tilegrad.ops.reductions.along_axes import mean_scale
 from tilegrad.ops.reductions.softmax import log_of_parts, log_softmax, log_statistics
 
 
-def _locate(tile: Tile, labels: Array, classes: int) -> tuple[Array, Array, Array]:
+def _locate(tile: KernelCall, labels: Array, classes: int) -> tuple[Array, Array, Array]:
     """Whether each label counts, whether it also is among the tile's classes, and its place there (else 0)."""
     ignored, span = tile.attrs["ignore_index"], tile.box[tile.attrs["class_axis"]]
     counted = np.ones(labels.shape, bool) if ignored is None else labels != ignored
@@ -42,7 +42,7 @@ class _LabelLoss(Reduction):
     or logits if their `log_statistics` follow.
     """
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Any:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Any:
         scores, labels, weights, *statistics = arrays
         axis = tile.attrs["class_axis"]
         _, here, places = _locate(tile, labels, tile.inputs[0].shape[axis])
@@ -76,7 +76,7 @@ def _subtract_at_labels(result: Array, axis: int, places: Array, amounts: Array)
 class _CrossEntropyGrad(Elementwise):
     """`dy * weights * scale * (p - [class is the label])`, with scores and statistics as in `_LabelLoss`."""
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         scores, gradient, labels, weights, *statistics = arrays
         axis = tile.attrs["class_axis"]
         counted, here, places = _locate(tile, labels, tile.inputs[0].shape[axis])
@@ -98,7 +98,7 @@ class _LabelGrad(Elementwise):
         axis, shape = attrs["class_axis"], inputs[1].shape
         return [((*shape[:axis], attrs["classes"], *shape[axis + 1 :]), inputs[0].dtype)]
 
-    def kernel(self, tile: Tile, *arrays: Array) -> Array:
+    def kernel(self, tile: KernelCall, *arrays: Array) -> Array:
         gradient, labels, weights = arrays
         _, here, places = _locate(tile, labels, tile.attrs["classes"])
         amounts = np.where(here, self.function(gradient, weights) * tile.attrs["scale"], 0)

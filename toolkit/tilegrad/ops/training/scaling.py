@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilegrad.graph import Array, Shape
-from tilegrad.ops import accumulators, optimizers  # noqa: F401 (they define the updates that are guarded here)
 from tilegrad.ops.core.dtypes import boolean
 from tilegrad.ops.core.map_reduce import Elementwise, Reduction
 from tilegrad.ops.core.operator import OPERATORS, define
+from tilegrad.ops.elementwise import accumulators  # noqa: F401 (they define the updates that are guarded here)
 from tilegrad.ops.elementwise.arithmetic import no_gradient
+from tilegrad.ops.training import optimizers  # noqa: F401 (they define the updates that are guarded here)
 
 # For each output of an update, the input that it equals when the update is skipped.
 KEPT_SLOTS = {

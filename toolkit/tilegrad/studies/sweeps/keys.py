@@ -24,7 +24,7 @@ from tilegrad.files import fold, locate_reference, read_yaml
 from tilegrad.graph import Graph
 from tilegrad.importers.fingerprint import model_digest
 from tilegrad.ops import OPERATORS
-from tilegrad.tiler.members import member_of
+from tilegrad.tiler.node_shapes import node_shape
 from tilegrad.workloads.loading import WorkloadSource, locate_workload
 from tilegrad.workloads.recipes import is_recipe
 
@@ -79,7 +79,7 @@ def _users_operators(graph: Graph) -> list[Any]:
     nodes = [node for node in graph.nodes if node.op.startswith("user:")]
     described = {
         _digest([node.op, OPERATORS[node.op].family, *_plain((member.nest, member.shapes, member.element_bytes))])
-        for node, member in ((node, member_of(node, graph.tensors)) for node in nodes)
+        for node, member in ((node, node_shape(node, graph.tensors)) for node in nodes)
     }
     return [sorted(described), sorted(graph.parameters)] if nodes else []
 

@@ -16,7 +16,7 @@ from tilegrad.ops import Builder, Family
 from tilegrad.ops.core.operator import family_of
 from tilegrad.training.arguments import require_graph
 from tilegrad.training.edits import origin_after
-from tilegrad.training.precision.passes import Passes
+from tilegrad.training.precision.passes import PrecisionPasses
 from tilegrad.training.precision.policy import PrecisionPolicy
 from tilegrad.training.precision.update import Update, check_gradients, scale_seeds
 from tilegrad.training.precision.values import ARITHMETIC, FLOAT32, Converted, append_retyped, retype
@@ -87,7 +87,7 @@ class Conversion:
         builder = Builder(graph)
         builder.nodes.clear()
         nodes = [node for node in graph.nodes if node.name in early]
-        passes = Passes(builder, graph, nodes, half, self.policy.decisions(graph))
+        passes = PrecisionPasses(builder, graph, nodes, half, self.policy.decisions(graph))
         passes.convert()
         scale = finite = None
         if self.loss_scaling and graph.gradients:

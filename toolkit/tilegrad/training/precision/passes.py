@@ -28,7 +28,7 @@ def _seeds_of(graph: Graph, nodes: Sequence[Node]) -> list[str]:
     ]
 
 
-class Passes:
+class PrecisionPasses:
     """`decisions` says, for the source nodes that a policy covers, whether they are in float32."""
 
     def __init__(

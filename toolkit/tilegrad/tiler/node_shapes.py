@@ -1,4 +1,4 @@
-"""A node without its names. Nodes that cost alike share one `Member`, so work on it is done once."""
+"""A node without its names. Nodes that cost alike share one `NodeShape`, so work on it is done once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TYPE_NAMES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat1
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class NodeShape:
     family: Family
     nest: Nest
     shapes: tuple[Shape, ...]  # of the inputs, then the outputs
@@ -29,7 +29,7 @@ class Member:
         return Work(self.family, self.nest, self.shapes, self.element_bytes, self.data_type, extents, extents)
 
 
-def member_of(node: Node, tensors: Mapping[str, Tensor]) -> Member:
+def node_shape(node: Node, tensors: Mapping[str, Tensor]) -> NodeShape:
     operands = tuple((tensors[name].shape, tensors[name].dtype) for name in (*node.inputs, *node.outputs))
     return _described(node.op, id(OPERATORS[node.op]), tuple(node.attrs.items()), operands, len(node.inputs))
 
@@ -41,7 +41,7 @@ def _described(
     attrs: tuple[tuple[str, object], ...],
     operands: tuple[tuple[Shape, DType], ...],
     inputs: int,
-) -> Member:
+) -> NodeShape:
     """`definition` tells apart the versions of an operator that a user defines again."""
     operator = OPERATORS[op]
     tensors = [Tensor("", shape, dtype) for shape, dtype in operands]
@@ -58,4 +58,4 @@ def _described(
     )
 
 
-_shared = lru_cache(maxsize=16384)(Member)
+_shared = lru_cache(maxsize=16384)(NodeShape)

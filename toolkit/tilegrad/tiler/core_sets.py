@@ -1,4 +1,4 @@
-"""Pools of interchangeable cores, and what each pool can reach and take."""
+"""Pools of interchangeable cores, and what each core set can reach and take."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from tilegrad.cost import home_levels, supports
 from tilegrad.ops import Family
 from tilegrad.tiler.blocking import Room
 from tilegrad.tiler.footprints import least_bytes
-from tilegrad.tiler.pattern import Pattern
+from tilegrad.tiler.group_shapes import GroupShape
 
 # Where no core declares a family, the cores of the next one stand in.
 _STAND_INS = {Family.POOL: Family.REDUCTION, Family.REDUCTION: Family.ELEMENTWISE}
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class CoreSet:
     """The tuples of numbers are indexed by how many of the cores work at once, less one."""
 
     cores: tuple[int, ...]
@@ -38,17 +38,17 @@ class Pool:
     multicasts: bool  # one load can serve every core
 
     @property
-    def pooled_bytes(self) -> int:
+    def combined_bytes(self) -> int:
         """The room for results in all the cores together."""
         return self.capacity_bytes[Slot.OUTPUT] * len(self.cores) // self.sharers[-1]
 
-    def takes(self, pattern: Pattern) -> bool:
+    def takes(self, pattern: GroupShape) -> bool:
         return all(
             member.family in self.families and supports(self.datapath, member.family, member.data_type)
             for member in pattern.members
         )
 
-    def shortfall(self, pattern: Pattern, cores: int = 1) -> tuple[int, int] | None:
+    def shortfall(self, pattern: GroupShape, cores: int = 1) -> tuple[int, int] | None:
         """The home that cannot hold the smallest sub-tiles of this many cores, and the bytes that they need."""
         for home, needed in enumerate(least_bytes(pattern, self.home_of_slot, self.alignment_bytes)):
             if needed * self.sharers[cores - 1] > self.capacity_bytes[home]:
@@ -66,11 +66,11 @@ class Pool:
         )
 
 
-# Equal pools are one object, so that the caches keyed on them hash an address.
-_shared = lru_cache(maxsize=1024)(Pool)
+# Equal core sets are one object, so that the caches keyed on them hash an address.
+_shared = lru_cache(maxsize=1024)(CoreSet)
 
 
-def pools_of(accelerator: Accelerator, topology: Topology, cores: Iterable[int]) -> tuple[Pool, ...]:
+def core_sets_of(accelerator: Accelerator, topology: Topology, cores: Iterable[int]) -> tuple[CoreSet, ...]:
     memories = {memory.name: memory for memory in accelerator.memories}
     declared = {family for core in accelerator.cores for family in core.families}
     alike: dict[object, list[int]] = {}
@@ -78,7 +78,7 @@ def pools_of(accelerator: Accelerator, topology: Topology, cores: Iterable[int])
         core = accelerator.cores[number]
         homes = tuple((core.homes.index(name), memories[name].capacity_bytes) for name in core.homes)
         alike.setdefault((_below_homes(core.datapath), frozenset(core.families), homes), []).append(number)
-    return tuple(_pool(accelerator, topology, numbers, declared) for numbers in alike.values())
+    return tuple(_core_set(accelerator, topology, numbers, declared) for numbers in alike.values())
 
 
 def _stand_in(family: Family, declared: set[Family]) -> Family:
@@ -87,7 +87,7 @@ def _stand_in(family: Family, declared: set[Family]) -> Family:
     return family
 
 
-def _pool(accelerator: Accelerator, topology: Topology, numbers: list[int], declared: set[Family]) -> Pool:
+def _core_set(accelerator: Accelerator, topology: Topology, numbers: list[int], declared: set[Family]) -> CoreSet:
     memories, offchip = {memory.name: memory for memory in accelerator.memories}, accelerator.offchip
     cores = _side_by_side([accelerator.cores[number] for number in numbers])
     number_of = {accelerator.cores[number].name: number for number in numbers}

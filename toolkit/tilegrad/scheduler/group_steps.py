@@ -1,4 +1,4 @@
-"""Carries out a wave's plan: takes its buffers, books its transfers and times its tasks."""
+"""Carries out a group step's plan: takes its buffers, books its transfers and times its tasks."""
 
 from __future__ import annotations
 
@@ -9,35 +9,37 @@ from tilegrad.cost import home_levels, home_slots
 from tilegrad.cost.gpu import kernel_kind
 from tilegrad.graph import Role
 from tilegrad.ops.core.regions import volume
-from tilegrad.scheduler.planning import Plan, WavePlanner
+from tilegrad.scheduler.planning import GroupStepPlanner, Plan
 from tilegrad.scheduler.records import Buffer, Piece, Task, Transfer
 from tilegrad.scheduler.timeline import find_bursts, occupy
 from tilegrad.tiler import Tiling
 from tilegrad.tiler.blocking import member_costs
 
 
-class WaveRun:
+class GroupStepRun:
     """Without streams each task starts when it can. With them the tasks start together and share the links: a task
     computes once its first sub-tile is in, cannot finish before its last is, and ends when its last result is out."""
 
-    def __init__(self, tiling: Tiling, planner: WavePlanner, plan: Plan, shared_memories: set[str]) -> None:
+    def __init__(self, tiling: Tiling, planner: GroupStepPlanner, plan: Plan, shared_memories: set[str]) -> None:
         self.tiling, self.planner, self.plan, self.shared_memories = tiling, planner, plan, shared_memories
         self.residency, self.fabric = planner.residency, planner.residency.fabric
-        self.group, self.reads = planner.wave.group, len(planner.pattern.reads)
+        self.group, self.reads = planner.group_step.group, len(planner.pattern.reads)
         self.phases = [self.group.nodes[operand.member].phase for operand in planner.operands]
         self.tasks = [
             Task(
                 self.group,
                 tile,
                 plan.blocking,
-                member_costs(planner.pattern, tuple(map(len, tile.box)), plan.blocking.block, planner.pool.datapath),
+                member_costs(
+                    planner.pattern, tuple(map(len, tile.box)), plan.blocking.block, planner.core_set.datapath
+                ),
                 reads=local,
             )
-            for tile, local in zip(planner.wave.tiles, planner.local, strict=True)
+            for tile, local in zip(planner.group_step.tiles, planner.local, strict=True)
         ]
         self.kept: dict[tuple[str, int, int], Buffer] = {}  # by memory, operand, and fetch or tile position
         self.stream_bytes = [[0, 0] for _ in self.tasks]  # in, out
-        self.launch_cycles = round(planner.pool.datapath.launch_cycles)
+        self.launch_cycles = round(planner.core_set.datapath.launch_cycles)
 
     def run(self, earliest_cycles: list[int]) -> list[Task]:
         self._take_buffers()
@@ -68,7 +70,7 @@ class WaveRun:
                 name, region = (
                     planner.fetches[at][number].piece[1:]
                     if is_read
-                    else planner.wave.tiles[number].writes[at - self.reads]
+                    else planner.group_step.tiles[number].writes[at - self.reads]
                 )
                 buffer = residency.new_buffer(
                     name, residency.tensors[name].role, region, memory, residency.size_bytes(name, region)
@@ -136,7 +138,7 @@ class WaveRun:
         return task.staging[self.plan.kept[:at].count(False)]
 
     def _stream_inputs(self) -> list[tuple[float, int]]:
-        """For each task, how long the wave's first sub-tiles take to arrive, and when its own last byte does."""
+        """For each task, how long the group step's first sub-tiles take to arrive, and when its own last byte does."""
         streamed = [at for at in range(self.reads) if not self.plan.kept[at]]
         if not streamed:
             return [(0, 0)] * len(self.tasks)
@@ -179,15 +181,15 @@ class WaveRun:
         if read.is_lookup:
             return blocking.passes[at]
         passes = max(1.0, blocking.passes[at])
-        layout = self.tiling.layout
+        views = self.tiling.views
         stored = sum(volume(region) for _, region in tile.reads[at])
         if (
-            name in layout.views
+            name in views.nodes
             and blocking.fetches[at] > 1
             and 0 < stored < (shown := volume(pattern.region(read, tile.box)))
         ):
             first = tuple(span[:size] for span, size in zip(tile.box, blocking.block, strict=True))
-            each = sum(volume(region) for _, region in layout.resolve(name, pattern.region(read, first)))
+            each = sum(volume(region) for _, region in views.resolve(name, pattern.region(read, first)))
             passes = max(passes, min(each * blocking.fetches[at], shown * passes) / stored)
         return passes
 
@@ -198,7 +200,7 @@ class WaveRun:
             self.residency.size_bytes(piece.tensor, piece.region) for _, piece in stores
         )
         cycles = sum(cost.cycles for cost in task.costs)
-        if blocks := self.planner.pool.datapath.thread_blocks:
+        if blocks := self.planner.core_set.datapath.thread_blocks:
             self._finish_kernel(task, cycles, last_arrival, stores, blocks)
             return
         begin = task.start_cycle + self.launch_cycles + math.ceil(lead_cycles)
@@ -212,7 +214,7 @@ class WaveRun:
             size, count = self.residency.size_bytes(piece.tensor, piece.region), blocking.fetches[at]
             source = self._staging_of(task, at)
             duration = size / self.fabric.bytes_per_cycle(source.memory, piece.buffer.memory)
-            # As late as the wave's results allow, which leaves the earlier link time to loads.
+            # As late as the group step's results allow, which leaves the earlier link time to loads.
             earliest = max(begin + cycles / count, done - duration * (1 - 1 / count) * len(stores))
             sent = self.fabric.send(
                 piece._replace(buffer=source), [piece.buffer], size, int(earliest), self.phases[at], task.tile.task
@@ -241,7 +243,7 @@ class WaveRun:
 
     def _ports_done(self, position: int, task: Task, begin: int) -> int:
         """When the home memories' ports have served the task and its streams, in turn with other cores."""
-        core, levels = self.tiling.accelerator.cores[task.tile.core], home_levels(self.planner.pool.datapath)
+        core, levels = self.tiling.accelerator.cores[task.tile.core], home_levels(self.planner.core_set.datapath)
         loaded_bytes, stored_bytes = self.stream_bytes[position]
         demand: dict[tuple[str, bool], float] = {}
         for memory, slot in home_slots(core).items():

@@ -21,8 +21,8 @@ from tilegrad.graph import Shape
 from tilegrad.ops import Family
 from tilegrad.ops.core.nest import Box, IndexMap, LoopKind, region_of
 from tilegrad.ops.core.regions import Region
-from tilegrad.tiler.layout import AxisPairs
-from tilegrad.tiler.members import Member
+from tilegrad.tiler.node_shapes import NodeShape
+from tilegrad.tiler.views import AxisPairs
 
 
 class Link(NamedTuple):
@@ -34,7 +34,7 @@ class Link(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    member: Member
+    member: NodeShape
     inputs: tuple[Link | int | None, ...]  # an int numbers a tensor from outside; None is an immediate or empty
     escapes: tuple[bool, ...]  # for each output, whether anything outside the group needs it
 
@@ -62,8 +62,8 @@ class Operand:
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
-    members: tuple[Member, ...]
+class GroupShape:
+    members: tuple[NodeShape, ...]
     axes: tuple[Axis, ...]
     loop_axes: tuple[tuple[int | None, ...], ...]  # for each member and loop, its axis
     reducer: int
@@ -154,13 +154,13 @@ class Pattern:
 
 
 @lru_cache(maxsize=32768)
-def _regions(pattern: Pattern, box: Box) -> tuple[tuple[Region, ...], tuple[Region, ...]]:
+def _regions(pattern: GroupShape, box: Box) -> tuple[tuple[Region, ...], tuple[Region, ...]]:
     reads, writes = (tuple(pattern.region(each, box) for each in side) for side in (pattern.reads, pattern.writes))
     return reads, writes
 
 
 @lru_cache(maxsize=16384)
-def pattern_of(wirings: tuple[Wiring, ...]) -> Pattern:
+def group_shape(wirings: tuple[Wiring, ...]) -> GroupShape:
     members = tuple(wiring.member for wiring in wirings)
     shared, reducer = _shared_loops(wirings)
     axes = []
@@ -176,7 +176,7 @@ def pattern_of(wirings: tuple[Wiring, ...]) -> Pattern:
 
 
 @lru_cache(maxsize=4096)
-def with_partial_writes(pattern: Pattern) -> Pattern:
+def with_partial_writes(pattern: GroupShape) -> GroupShape:
     """Partial results can be wider than the tensor that they add up to, and their staging must hold them."""
     narrow = [write for write in pattern.writes if write.member == pattern.reducer and write.element_bytes < 4]
     writes = tuple(replace(write, element_bytes=4) if write in narrow else write for write in pattern.writes)
@@ -227,7 +227,7 @@ def _is_read_again(wirings: tuple[Wiring, ...], member: int) -> bool:
 
 def _with_operands(
     wirings: tuple[Wiring, ...], axes: tuple[Axis, ...], loop_axes: tuple[tuple[int | None, ...], ...], reducer: int
-) -> Pattern:
+) -> GroupShape:
     members = tuple(wiring.member for wiring in wirings)
 
     def operand(member: int, position: int, slot: Slot) -> Operand:
@@ -266,7 +266,7 @@ def _with_operands(
             else:
                 in_registers.add((member, result.position))
     in_registers -= {(m, at) for m, at in in_registers if members[m].family is Family.PRODUCT}
-    return Pattern(
+    return GroupShape(
         members,
         axes,
         loop_axes,
@@ -280,7 +280,7 @@ def _with_operands(
     )
 
 
-def _footprint_key(read: Operand, loop_axes: tuple[int | None, ...], member: Member) -> object:
+def _footprint_key(read: Operand, loop_axes: tuple[int | None, ...], member: NodeShape) -> object:
     """Equal for two reads of a tensor that touch the same region in every sub-tile."""
     return tuple(
         (
