@@ -14,15 +14,15 @@ test: .venv/.installed
 
 # Notebooks in a browser that is slowed twentyfold, and saved, reopened and exported.
 test-slow: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/check_front_ends.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal tests/ui/check_front_ends.py $(ARGS)
 
 # Builds the wheel, installs it in a new environment outside the checkout, and uses it there.
 test-wheel: .venv/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/check_wheel.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/project/check_wheel.py $(ARGS)
 
 # The tests, with each dependency at exactly its lower bound. Left out are those that take their expected values from
 # onnx itself, which has corrected many of them since.
-FROM_ONNX := tests/test_onnx_suite.py tests/test_ops_structured.py::test_operator
+FROM_ONNX := tests/ops/test_onnx_suite.py tests/ops/test_ops_structured.py::test_operator
 test-oldest: .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python 3.11 build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode --resolution lowest-direct --editable '.[test]'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import chromium
+from checkout import chromium
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ dependencies:
   - ipython>=8.18
   - ipywidgets>=8.1
   - jupyterlab>=4.2
+  - lazy_loader>=0.4
   - ml_dtypes>=0.5
   - networkx>=3.2
   - numpy>=2.0

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import tilegrad as tg
 from tilegrad.graph import Phase, Role, producers
-from tilegrad.tiler.views import Layout
+from tilegrad.tiler.views import Views
 
 
 def saved_by_maker(step):
     """What `saved_for_backward_bytes` counts, by the operator that makes it. Nothing is scheduled."""
-    layout = Layout(step)
-    tasks = [node for node in step.nodes if node.outputs[0] not in layout.views]
+    views = Views(step)
+    tasks = [node for node in step.nodes if node.outputs[0] not in views.nodes]
     forward = producers(node for node in tasks if node.phase is Phase.FORWARD)
     read = {
-        root for node in tasks if node.phase is Phase.BACKWARD for name in node.inputs for root in layout.stored(name)
+        root for node in tasks if node.phase is Phase.BACKWARD for name in node.inputs for root in views.stored(name)
     }
     sizes = Counter()
     for name in sorted(read & {*forward, *step.inputs}):

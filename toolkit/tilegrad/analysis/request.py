@@ -71,7 +71,8 @@ class Request:
             peak, capacity = result.summary["peak_memory_bytes"], result.summary["offchip_capacity_bytes"]
             misfit = (
                 f"{result.title} does not fit: it needs {format_bytes(peak)} of off-chip memory, which is "
-                f"{format_bytes(peak - capacity)} ({peak - capacity:,} B) more than the {format_bytes(capacity)} there is."
+                f"{format_bytes(peak - capacity)} ({peak - capacity:,} B) more than the "
+                f"{format_bytes(capacity)} there is."
             )
             notes = (misfit, *notes)
         settings, notes = self.settings(), (*notes, *result.notes)

@@ -14,12 +14,9 @@ from tilegrad.calibration.table import check_table_size, column_name, read_table
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
 from tilegrad.files import (
     Spellings,
-    check_table_size,
-    column_name,
     fold,
     parse_count,
     parse_duration,
-    read_table,
     squeeze,
 )
 from tilegrad.files.quantities import NUMBER

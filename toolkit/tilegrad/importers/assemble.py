@@ -26,7 +26,7 @@ from tilegrad.importers.onnx.schemas import NEWEST_OPSET
 from tilegrad.importers.onnx.source import Source, SourceNode, blaming, upstream
 from tilegrad.importers.onnx.weights import Filled
 from tilegrad.importers.onnxruntime.checkpoint import Checkpoint
-from tilegrad.importers.onnxruntime.optimizer import DEFAULT_LEARNING_RATE, Optimizer, add_optimizer
+from tilegrad.importers.onnxruntime.optimizer import DEFAULT_LEARNING_RATE, ImportedOptimizer, add_optimizer
 from tilegrad.importers.onnxruntime.training import Training
 from tilegrad.ops.core.builder import NotConstantError
 from tilegrad.ops.core.limits import require_node_count
@@ -43,7 +43,7 @@ class Model:
     source: Source
     training: Training
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    optimizer: Optimizer | None = None
+    optimizer: ImportedOptimizer | None = None
 
     def build(self, dims: Mapping[str, int], static_values: Mapping[str, Array]) -> Graph:
         with blaming(self.source.label):

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from tilegrad.files import Count, NonNegative, Schema, choice
 from tilegrad.graph import Graph, Origin, Role, Shape, Tensor, Value, prune
-from tilegrad.models.values import Random
+from tilegrad.models.values import RandomValue
 from tilegrad.ops import Builder
 from tilegrad.ops.core.limits import require_sane_shape
 from tilegrad.ops.core.scratch import with_scratch_roles
@@ -84,10 +84,10 @@ class Network:
         return self.builder.tensors.get(name) or self.builder.declare(name, shape, np.float32, Role.INPUT, value)
 
     def normal(self, name: str, shape: Shape, deviation: float = DEVIATION) -> Tensor:
-        return self._parameter(name, shape, Random(name, shape, self.seed, "normal", deviation))
+        return self._parameter(name, shape, RandomValue(name, shape, self.seed, "normal", deviation))
 
     def uniform(self, name: str, shape: Shape, bound: float) -> Tensor:
-        return self._parameter(name, shape, Random(name, shape, self.seed, "uniform", bound))
+        return self._parameter(name, shape, RandomValue(name, shape, self.seed, "uniform", bound))
 
     def filled(self, name: str, size: int, value: float) -> Tensor:
         return self._parameter(name, (size,), partial(np.full, size, value, np.float32))

@@ -11,7 +11,7 @@ from tilegrad.graph import Array, Shape
 
 
 @dataclass(frozen=True)
-class Random:
+class RandomValue:
     """Normal with deviation `spread`, or uniform within it. Each name has a stream of its own."""
 
     name: str

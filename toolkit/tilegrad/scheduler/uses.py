@@ -1,4 +1,4 @@
-"""Which group steps are still to read each tensor. A group with several group steps is done with some parts before others."""
+"""Which group steps are still to read each tensor. A group with several is done with some parts first."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ def tile_graph(graph: Graph, accelerator: Accelerator, strategy: Strategy) -> Ti
 def _notes(
     group_steps: tuple[GroupStep, ...], core_sets: tuple[CoreSet, ...], accelerator: Accelerator
 ) -> tuple[str, ...]:
-    """Each core set is named by its first core. A pin may also name a core that `most_cores` left out of the core sets."""
+    """Each core set is named by its first core. A pin may also name a core that `most_cores` left out."""
     first = {core: core_set.cores[0] for core_set in core_sets for core in core_set.cores}
     used = dict.fromkeys(
         (first.get(group_step.tiles[0].core, group_step.tiles[0].core), member.family, member.data_type)

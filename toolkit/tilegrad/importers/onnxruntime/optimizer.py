@@ -26,7 +26,7 @@ _Read = TypeVar("_Read")
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class ImportedOptimizer:
     """What an optimizer graph says."""
 
     node: SourceNode
@@ -49,7 +49,7 @@ def is_optimizer_graph(source: Source) -> bool:
     return bool(source.sequences) and any(node.op_type in _GRADIENTS_SLOT for node in source.nodes)
 
 
-def read_optimizer(source: Source) -> Optimizer:
+def read_optimizer(source: Source) -> ImportedOptimizer:
     op_types = [node.op_type for node in source.nodes]
     if op_types not in ([_ADAMW], [_SGD], [_CLIP, _ADAMW], [_CLIP, _SGD]):
         raise TilegradError(
@@ -65,7 +65,7 @@ def read_optimizer(source: Source) -> Optimizer:
     if stored := [name for name in node.inputs if name in source.stored]:
         raise TilegradError(f"{node} has fixed inputs: {listing(stored)}. Make them inputs.")
     adam = _settings(node, _adam_settings if node.op_type == _ADAMW else lambda call: None)
-    return Optimizer(node, adam, clip_node, _settings(clip_node, _max_norm) if clip_node else 0.0)
+    return ImportedOptimizer(node, adam, clip_node, _settings(clip_node, _max_norm) if clip_node else 0.0)
 
 
 def _settings(node: SourceNode, read: Callable[[Call], _Read]) -> _Read:
@@ -97,7 +97,9 @@ def _max_norm(call: Call) -> float:
     return max_norm
 
 
-def add_optimizer(builder: Builder, optimizer: Optimizer, gradients: Mapping[str, Tensor], saved: Checkpoint) -> str:
+def add_optimizer(
+    builder: Builder, optimizer: ImportedOptimizer, gradients: Mapping[str, Tensor], saved: Checkpoint
+) -> str:
     """Add one source node for each parameter. Returns the name of the learning rate."""
     rate = Filled((1,), np.dtype(np.float32), saved.learning_rate or DEFAULT_LEARNING_RATE)
     learning_rate = builder.declare(builder.fresh_name("learning_rate"), (1,), np.float32, Role.INPUT, rate)

@@ -1,0 +1,94 @@
+"""The public interface: what releases promised is still there, the manual gives all of it, and it checks arguments."""
+
+import ast
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import tilegrad as tg
+from checkout import ROOT
+
+RELEASED = (ROOT / "tests/data/interface.txt").read_text().splitlines()
+
+
+@pytest.fixture(scope="module")
+def result():
+    return tg.analyze("mlp", "edge_npu")
+
+
+def signature(function):
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare)).replace(repr(tg.AdamW()), "AdamW()")
+
+
+def arguments(text):
+    """The positional parameters with their defaults, the keyword-only ones, and whether there are * and ** ones."""
+    found = ast.parse(f"def f{text}: ...").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
+
+    def pairs(names, values):
+        return [(name.arg, value and ast.unparse(value)) for name, value in zip(names, values, strict=True)]
+
+    return pairs(found.args, defaults), pairs(found.kwonlyargs, found.kw_defaults), (found.vararg, found.kwarg)
+
+
+def serves_every_call(new, old):
+    (positional, keywords, starred), (old_positional, old_keywords, old_starred) = arguments(new), arguments(old)
+    rest = {*positional[len(old_positional) :], *keywords}
+    return (
+        positional[: len(old_positional)] == old_positional
+        and rest >= set(old_keywords)
+        and all(default is not None for _, default in rest - set(old_keywords))
+        and all(now or not before for now, before in zip(starred, old_starred, strict=True))
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "is_kept"),
+    [
+        ("(a, b=1, d=3, *, c=2, e=4)", True),
+        ("(a, b=2, *, c=2)", False),
+        ("(a, *, b=1, c=2)", False),
+        ("(x, b=1, *, c=2)", False),
+        ("(a, b=1)", False),
+        ("(a, b=1, *, c=2, d)", False),
+    ],
+)
+def test_the_guard_tells_an_addition_from_a_break(new, is_kept):
+    assert serves_every_call(new, "(a, b=1, *, c=2)") == is_kept
+
+
+def test_released_names_take_the_same_calls():
+    for line in (line for line in RELEASED if line.startswith("tilegrad")):
+        name, bracket, rest = line.partition("(")
+        found = pkgutil.resolve_name(name)
+        assert not bracket or serves_every_call(signature(found), bracket + rest), line
+
+
+def test_released_keys_and_columns_are_kept(result):
+    for table, _, names in (line.partition(": ") for line in RELEASED if re.match(r"\w+: ", line)):
+        assert set(names.split()) <= set(getattr(result, table)), table
+
+
+def test_every_listed_name_loads_and_no_other():
+    assert [name for name in tg.__all__ if not hasattr(tg, name)] == []
+    assert dir(tg) == sorted(tg.__all__) and not hasattr(tg, "analyse")
+    assert re.fullmatch(r"\d+\.\d+\.\d+", tg.__version__)
+
+
+def test_the_manual_gives_every_name_with_its_true_signature():
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"`tg\.(\w+)", page)) == set(tg.__all__)
+    for name, stated in re.findall(r"`tg\.(\w+)(\([^`]*)`", page):
+        assert stated == signature(getattr(tg, name)), name
+
+
+def test_the_manual_gives_every_key_and_column(result):
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert [key for key in result.summary if f"`{key}`" not in page] == []
+    tables = re.findall(r"^\| `(\w+)` \| [^|]+ \| (`.*) \|$", page, re.MULTILINE)
+    assert len(tables) == 9
+    for table, columns in tables:
+        assert re.findall(r"\w+", columns) == list(getattr(result, table).columns)

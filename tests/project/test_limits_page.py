@@ -1,0 +1,40 @@
+"""docs/limits.md gives the figures that the code enforces."""
+
+import pkgutil
+import re
+
+from checkout import ROOT
+
+# In the order of the page's rows; each stands for tilegrad.MODULE.MAX_NAME.
+LIMITS = """
+importers.onnx.files:FILE_BYTES importers.onnxruntime.checkpoint:CHECKPOINT_TENSORS ops.core.limits:NODES
+importers.onnx.functions:FUNCTION_DEPTH ops.core.limits:RANK ops.core.limits:ELEMENTS
+ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES ops.core.limits:FOLDING_OPERATIONS
+ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE ops.core.limits:PADDING_RATIO
+ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
+
+files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
+files.quantities:COUNT files.quantities:SIZE_BYTES calibration.table:TABLE_ROWS calibration.table:TABLE_COLUMNS
+calibration.table:TABLE_CELLS files.paths:PATH_CHARACTERS
+
+accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANNELS accelerator.assembly:BUS_MEMBERS
+accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assembly:LEVELS accelerator.assembly:PORTS
+accelerator.native.schema:NAME_CHARACTERS
+
+scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
+checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.archives:EXPANSION
+results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
+"""
+
+
+def amount(text):
+    if text.startswith("2^"):
+        return 2 ** int(text[2:])
+    number, _, unit = text.partition(" ")
+    return int(number.replace(",", "")) * {"": 1, "MiB": 2**20, "GiB": 2**30}[unit]
+
+
+def test_the_page_states_the_limits_in_the_code():
+    rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/limits.md").read_text(encoding="utf-8"), re.MULTILINE)
+    for (label, stated), name in zip(rows, LIMITS.split(), strict=True):
+        assert amount(stated) == pkgutil.resolve_name(f"tilegrad.{name.replace(':', ':MAX_')}"), label

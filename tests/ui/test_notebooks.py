@@ -1,0 +1,51 @@
+"""The notebooks, and the explorer as the kernel sees it."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import tilegrad as tg
+from checkout import ROOT
+from made_results import save_symbolic_product
+from tilegrad import widgets
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_clean_and_runs(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    NotebookClient(notebook, timeout=180, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]
+
+
+def test_the_notebooks_use_only_public_names():
+    text = "\n".join(cell.source for path in NOTEBOOKS for cell in nbformat.read(path, as_version=4).cells)
+    assert {"analyze"} <= set(re.findall(r"\btg\.(\w+)", text)) <= set(tg.__all__)
+    allowed = {"import tilegrad as tg", *(f"from tilegrad.widgets import {name}" for name in widgets.__all__)}
+    assert set(re.findall(r"(?:import|from) tilegrad.*", text)) <= allowed
+
+
+def test_the_explorer_follows_its_controls_and_survives_bad_input(tmp_path):
+    explorer = tg.Explorer()
+    explorer.accelerator.choice.value = "systolic_quad"
+    good = explorer.result
+    assert (good.workload, good.accelerator, explorer.error) == ("mlp", "systolic_quad", None)
+
+    explorer.workload.path.value = "<b>absent.onnx"
+    assert "&lt;b&gt;absent.onnx" in explorer.status.value
+    assert explorer.result is good
+
+    explorer.workload.path.value = save_symbolic_product(tmp_path / "m.onnx")
+    assert "batch" in explorer.error
+    explorer.dims.fields["batch"].value = 8
+    assert (explorer.result.summary["macs"], explorer.error) == (120, None)
+
+    explorer.workload.choice.value = "mlp"
+    assert (explorer.dims.value, explorer.workload.path.value) == (tg.load_workload("mlp").dims, "")
+    assert explorer.result.summary == good.summary

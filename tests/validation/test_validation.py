@@ -1,0 +1,113 @@
+"""The scoring command: its arithmetic, a few cheap rows, and the eager recipes that it rests on."""
+
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tilegrad as tg
+from checkout import ROOT, shared
+
+
+@pytest.fixture
+def scoring(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return lambda name: importlib.import_module(f"scoring.{name}")
+
+
+def made_rows(against, quantity, predicted, flagged=False):
+    columns = {"against": against, "quantity": quantity, "measured": 100, "predicted": predicted, "flagged": flagged}
+    return pd.DataFrame(columns)
+
+
+def tiny(model, **keys):
+    config = {"layers": 1, "hidden": 16, "heads": 4, "vocab": 20}
+    return {"model": model, "config": config, "dims": {"batch": 2, "seq": 6}, "optimizer": "none", **keys}
+
+
+@pytest.mark.parametrize(
+    ("against", "quantity", "predicted", "result", "verdict"),
+    [
+        ("PyTorch steps", "latency_ms", [90, 104], "mean 7.0%, max 10.0%", "met"),
+        ("PyTorch steps", "latency_ms", [88, 112], "mean 12.0%, max 12.0%", "MISSED"),
+        ("PyTorch steps", "latency_ms", [100, 100, 127], "mean 9.0%, max 27.0%", "MISSED"),
+        ("PyTorch steps", "latency_ms", [100, np.nan], "mean nan%, max nan%", "MISSED"),
+        ("ZigZag tpu_like", "energy_j", [100, 112, 190], "median 12.0%, max 90.0%", "met"),
+        ("ZigZag tpu_like", "latency_cycles", [100, 112, 190], "median 12.0%, max 90.0%", "MISSED"),
+        ("ONNX Runtime BERT-large", "peak_gib", [11, 16], "11.0 to 16.0 GiB", "met"),
+        ("ONNX Runtime BERT-large", "peak_gib", [10.9, 12], "10.9 to 12.0 GiB", "MISSED"),
+    ],
+)
+def test_a_line_is_met_only_within_all_its_limits(scoring, against, quantity, predicted, result, verdict):
+    table = scoring("targets").score(made_rows(against, quantity, predicted))
+    assert table[["Result", "Verdict"]].to_numpy().tolist() == [[result, verdict]]
+
+
+def test_flagged_rows_have_their_own_line_and_hollow_marks(scoring):
+    rows = made_rows("PyTorch steps", "latency_ms", [50, 101], [True, False])
+    assert scoring("targets").score(rows)[["Against", "Result", "Verdict"]].to_numpy().tolist() == [
+        ["PyTorch steps", "mean 1.0%, max 1.0%", "met"],
+        ["PyTorch steps, flagged", "mean 50.0%, max 50.0%", "not judged"],
+    ]
+    assert scoring("plot").figure(rows).data[-1].marker.symbol == ("circle", "circle-open")
+
+
+def test_two_micro_batches_extend_to_many(scoring):
+    recipe = {"model": "mlp", "dims": {"batch": 4096}, "optimizer": "adam"}
+    whole = tg.analyze(tg.load_workload({**recipe, "accumulate": 8}), "v100", fusion="off").summary["latency_s"]
+    assert scoring("steps").step_seconds(recipe, "v100", 8) == pytest.approx(whole, rel=0.02)
+
+
+def test_a_measured_pytorch_step(scoring):
+    table = pd.read_csv(shared("measurements/neusight_train_steps.csv"))
+    rows = scoring("steps").pytorch_rows(table.query("device == 'V100-PCIe' and model == 'bert_large'"))
+    assert rows.predicted.item() == pytest.approx(234.26, rel=0.25)
+
+
+def test_a_measured_onnx_runtime_run(scoring):
+    table = pd.read_csv(shared("measurements/onnxruntime_bert.csv")).query("batch == 66")
+    throughput, peak_gib = scoring("steps").onnxruntime_rows(table).predicted
+    assert throughput == pytest.approx(185.885, rel=0.25)
+    assert 11 <= peak_gib <= 16
+
+
+def test_the_command_fails_on_a_miss(tmp_path):
+    (tmp_path / "measurements").mkdir()
+    (tmp_path / "measurements/neusight_train_steps.csv").write_text(
+        "device,model,layers,hidden,heads,ffn,vocab,activation,seq,batch,dtype,total_ms,suspect\n"
+        "V100-PCIe,small,1,16,4,64,20,relu,6,2,fp32,1e9,0\n"
+    )
+    command = [sys.executable, ROOT / "benchmarks/validate.py", "--shared", tmp_path, "--only", "pytorch"]
+    finished = subprocess.run([*command, "--csv", tmp_path / "rows.csv"], capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert "| mean 100.0%, max 100.0% | mean 10%, max 25% | MISSED" in finished.stdout
+    assert pd.read_csv(tmp_path / "rows.csv").error_percent.item() == pytest.approx(-100)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "bert", "llama"])
+def test_an_eager_recipe_computes_the_same_and_its_schedule_runs(model):
+    batch = {"input_ids": np.arange(12).reshape(2, 6), "labels": np.arange(12)}
+    plain, eager = (tg.load_workload(tiny(model, eager=eager)) for eager in (False, True))
+    (loss, gradients), (eager_loss, eager_gradients) = (tg.Trainer(step).gradients(batch) for step in (plain, eager))
+    assert eager_loss == pytest.approx(loss, rel=1e-6)
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(eager_gradients[name], gradient, atol=1e-6)
+    assert tg.verify(tg.analyze(eager, "v100", fusion="off"), batch).ok
+
+
+def test_an_eager_recipe_has_a_task_for_each_kernel():
+    tasks = tg.analyze(tg.load_workload(tiny("gpt2", eager=True)), "v100", fusion="off").tasks
+    forward = tasks[tasks.phase == "forward"].node
+    assert forward.str.contains("mlp.act").sum() == 8  # four multiplications, two additions, a power and a tanh
+    assert forward.str.endswith(".contiguous").sum() == 4  # query, key, value and the merged heads
+
+
+@pytest.mark.parametrize(("fusion", "sums"), [("off", 4), ("auto", 0)])
+def test_unfused_on_a_gpu_a_sum_of_gradients_is_its_own_kernel(fusion, sums):
+    # A layer's input has four readers, and that of its feed-forward part has two.
+    groups = [wave.group.nodes for wave in tg.tile(tiny("bert"), "v100", fusion=fusion).waves]
+    alone = [node for node, *others in groups if not others and "layer.0" in node.name and "/grad" in node.name]
+    assert sum(node.op == "add" for node in alone) == sums
