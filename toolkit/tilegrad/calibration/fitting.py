@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import least_squares
 
 from tilegrad.accelerator import Accelerator, AcceleratorSource, load_accelerator
 from tilegrad.accelerator.figures import figures_of, with_figures
@@ -41,10 +42,7 @@ _RANGES = {
     "winograd_speed": _Range(0.05, 1.0, 4.0),
 }
 _KNEE = 0.05  # log errors beyond this count by their size, not their square, so a wild row pulls little
-_PULL = 0.01  # towards the starting figures; it settles only those that the timings leave open
-_STEPS = 60
-_DIFFERENCE = 0.01
-_DAMPINGS = (1e-3, 1e-1, 1e1, 1e3)
+_PULL = 0.022  # towards the starting figures; it settles only those that the timings leave open
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,29 +154,13 @@ def _range(name: str) -> _Range:
 
 
 def _fit(errors: Callable[[Floats], Floats], least: Floats, start: Floats, most: Floats) -> Floats:
-    """Damped Gauss-Newton on a pseudo-Huber loss, within bounds, from three points. The first of the best wins."""
+    """Robust least squares within bounds. The errors have kinks, so it sets out from three points; the best wins."""
 
-    def loss(point: Floats) -> float:
-        return float(np.hypot(errors(point), _KNEE).sum() + _PULL * np.square(point - start).sum() / 2)
-
-    def descend(point: Floats) -> tuple[float, Floats]:
-        identity, lowest = np.eye(len(point)), loss(point)
-        for _ in range(_STEPS):
-            error = errors(point)
-            slopes = np.array([(error - errors(point - _DIFFERENCE * axis)) / _DIFFERENCE for axis in identity])
-            weighted = slopes / np.hypot(error, _KNEE)
-            gradient = weighted @ error + _PULL * (point - start)
-            movable = ~(((point >= most) & (gradient < 0)) | ((point <= least) & (gradient > 0)))
-            curvature = weighted @ slopes.T * np.outer(movable, movable) + _PULL * identity
-            steps = [np.linalg.solve(curvature + damping * identity, gradient * movable) for damping in _DAMPINGS]
-            tries = [np.clip(point - np.clip(step, -1, 1), least, most) for step in steps]
-            value, at = min((loss(each), at) for at, each in enumerate(tries))
-            if value > lowest * (1 - 1e-5):
-                break
-            lowest, point = value, tries[at]
-        return lowest, point
+    def residuals(point: Floats) -> Floats:
+        return np.concatenate([errors(point), _PULL * (point - start)])
 
     if not len(start):
         return start
-    ends = [descend(np.clip(start + shift, least, most)) for shift in (0.0, -0.7, 0.7)]
-    return min(ends, key=lambda end: end[0])[1]
+    points = [np.clip(start + shift, least, most) for shift in (0.0, -0.7, 0.7)]
+    ends = [least_squares(residuals, point, bounds=(least, most), loss="soft_l1", f_scale=_KNEE) for point in points]
+    return np.asarray(min(ends, key=lambda end: end.cost).x)
