@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from tilegrad.formatting import format_joules
 from tilegrad.plots.notebook import Figure
-from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, label_margin, plain
+from tilegrad.plots.style import BLUE, GREEN, GREY, ORANGE, frame, in_palette_order, label_rows, plain
 from tilegrad.results.tables import Tables
 
 _COMPONENTS_SHOWN = 16
@@ -46,14 +46,5 @@ def energy_plot(result: Tables) -> go.Figure:
     layout = frame(title, (0, 1.35 * max((bar[2] for bar in bars), default=1)), 132 + 26 * max(len(bars), 2))
     layout["barmode"] = "overlay"
     layout["xaxis"] |= {"title": {"text": "energy a step"}, "ticksuffix": "J", "minexponent": 0}
-    labels = [plain(bar[0], 26) for bar in bars]
-    layout["margin"]["l"] = label_margin(labels)
-    layout["yaxis"] = {
-        "tickvals": list(range(len(bars))),
-        "ticktext": labels,
-        "range": [max(len(bars), 1) - 0.5, -0.5],
-        "ticklabelstandoff": 6,
-        "showgrid": False,
-        "zeroline": False,
-    }
+    label_rows(layout, [plain(bar[0], 26) for bar in bars], showgrid=False)
     return Figure(traces, layout)

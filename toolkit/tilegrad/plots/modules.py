@@ -12,7 +12,7 @@ from tilegrad.arguments import checked_flag
 from tilegrad.errors import require_choice
 from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.notebook import Figure
-from tilegrad.plots.style import GREY, PHASE_COLOURS, frame, in_palette_order, label_margin, plain
+from tilegrad.plots.style import GREY, PHASE_COLOURS, frame, in_palette_order, label_rows, plain
 from tilegrad.results.breakdown import operator_shares
 from tilegrad.results.modules import UNNAMED
 from tilegrad.results.occupancy import buffers_in, fullest_cycle
@@ -92,12 +92,10 @@ def module_plot(result: Tables, module: str = "", join_repeats: bool = True) -> 
     items = items[items.part.isin(totals.index)]
     items = items.assign(row=items.part.map({label: row for row, label in enumerate(kept.index)}).fillna(len(kept)))
 
-    texts = [plain(label, 34) for label in labels]
     layout = frame(f"{plain(module or result.workload, 60)}, by module", None, 130 + 24 * max(len(labels), 2))
-    layout["margin"] |= {"l": label_margin(texts), "r": 8, "t": 64, "b": 36}
+    layout["margin"] |= {"r": 8, "t": 64, "b": 36}
     layout |= {"barmode": "stack", "hovermode": "closest", "annotations": []}
-    layout["yaxis"] = {"tickvals": list(range(len(labels))), "ticktext": texts, "range": [len(labels) - 0.5, -0.5]}
-    layout["yaxis"] |= {"showgrid": False, "zeroline": False, "fixedrange": True, "ticklabelstandoff": 6}
+    label_rows(layout, [plain(label, 34) for label in labels], showgrid=False, fixedrange=True)
     traces = []
     for column, (key, title, text) in enumerate(_MEASURES):
         axis, sums = ("", "2", "3")[column], items.groupby("row")[key].sum()

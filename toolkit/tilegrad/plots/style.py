@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Window: TypeAlias = tuple[float, float]
@@ -44,9 +44,11 @@ def plain(text: object, most: int = 90) -> str:
     return html.escape(short, quote=False).replace("$", "&#36;")
 
 
-def label_margin(labels: Iterable[str]) -> int:
-    """The pixels that the longest of an axis's labels takes."""
-    return max(64, 16 + 7 * max((len(html.unescape(label)) for label in labels), default=0))
+def label_rows(layout: dict[str, Any], labels: Sequence[str], **axis: Any) -> None:
+    """Give the y axis a row for each label, from the top, and the left margin room for the longest."""
+    layout["margin"]["l"] = max(64, 16 + 7 * max((len(html.unescape(label)) for label in labels), default=0))
+    rows = {"tickvals": list(range(len(labels))), "ticktext": labels, "range": [max(len(labels), 1) - 0.5, -0.5]}
+    layout["yaxis"] = rows | {"ticklabelstandoff": 6, "zeroline": False} | axis
 
 
 def frame(title: str, x_range: Window | None, height: int) -> dict[str, Any]:

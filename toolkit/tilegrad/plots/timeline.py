@@ -15,7 +15,7 @@ from tilegrad.formatting import format_bytes, format_joules, format_seconds
 from tilegrad.plots.arguments import time_window
 from tilegrad.plots.colouring import categories, matches
 from tilegrad.plots.notebook import Figure
-from tilegrad.plots.style import GREY, INK, Window, in_palette_order, label_margin, plain, time_frame
+from tilegrad.plots.style import GREY, INK, Window, in_palette_order, label_rows, plain, time_frame
 from tilegrad.results.tables import Tables
 
 MAX_BARS = 5000  # a browser draws this many in about two seconds
@@ -49,18 +49,9 @@ def gantt(result: Tables, window: Window | None = None, by: str = "phase", find:
     height = 116 + (28 if len(lanes) <= 16 else 16) * max(len(lanes), 3) + (0 if by == "phase" else 50)
     layout = time_frame(title, window, clock_hz, height)
     layout["title"]["subtitle"] = {"text": "; ".join(remarks), "font": {"size": 11}}
-    labels = [plain(name, 26) for _, name in lanes]
-    layout["margin"] |= {"l": label_margin(labels), "t": 60 if remarks else 40}
+    layout["margin"]["t"] = 60 if remarks else 40
     layout |= {"barmode": "overlay", "hovermode": "closest"}
-    layout["yaxis"] = {
-        "tickvals": list(range(len(lanes))),
-        "ticktext": labels,
-        "range": [max(len(lanes), 1) - 0.5, -0.5],
-        "ticklabelstandoff": 6,
-        "showgrid": False,
-        "zeroline": False,
-        "fixedrange": True,
-    }
+    label_rows(layout, [plain(name, 26) for _, name in lanes], showgrid=False, fixedrange=True)
     cores = sum(table == "tasks" for table, _ in lanes)
     shade = {"type": "rect", "layer": "below", "fillcolor": "rgba(128,128,128,0.1)", "line": {"width": 0}}
     layout["shapes"] = [{**shade, "xref": "paper", "x0": 0, "x1": 1, "y0": cores - 0.5, "y1": len(lanes) - 0.5}]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -14,7 +13,7 @@ from tilegrad.errors import TilegradError, listing
 from tilegrad.formatting import byte_unit, format_bytes, format_seconds
 from tilegrad.plots.arguments import results_by_label
 from tilegrad.plots.notebook import Figure
-from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, label_margin, plain
+from tilegrad.plots.style import GREY, INK, PHASE_COLOURS, ROLE_COLOURS, frame, in_palette_order, label_rows, plain
 from tilegrad.results.occupancy import live_at
 
 _NEEDED = ("budget_bytes", "peak_memory_bytes", "latency_s", "added_time_share")
@@ -101,11 +100,9 @@ def peak_plot(results: Result | Mapping[str, Result]) -> go.Figure:
     right = 1.02 * max(peaks.max(), 1) / unit_bytes
     layout = frame("What is live at the peak", (0, right), height=152 + 34 * max(len(labelled), 2))
     layout["barmode"] = "stack"
-    labels = [plain(label, 26) for label in labelled]
-    layout["margin"] |= {"l": label_margin(labels), "r": 140}
+    layout["margin"]["r"] = 140
     layout["xaxis"]["title"] = {"text": unit}
-    rows: dict[str, Any] = {"tickvals": sizes.index.tolist(), "ticktext": labels}
-    layout["yaxis"] = rows | {"range": [len(labelled) - 0.5, -0.5], "ticklabelstandoff": 6, "zeroline": False}
+    label_rows(layout, [plain(label, 26) for label in labelled])
     beside = {"xref": "paper", "x": 1, "xanchor": "left", "showarrow": False}
     layout["annotations"] = [
         beside | {"y": row, "text": f"{format_bytes(each['peak_memory_bytes'])}, {format_seconds(each['latency_s'])}"}
