@@ -166,9 +166,10 @@ def test_a_killed_sweep_resumes_without_loss_or_repetition(tmp_path, monkeypatch
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker sees the patch")
-def test_a_point_that_kills_its_process_fails_alone(monkeypatch):
+@pytest.mark.parametrize("die", [lambda: os._exit(1), lambda: os._exit(0), lambda: signal.raise_signal(signal.SIGKILL)])
+def test_a_point_that_kills_its_process_fails_alone(monkeypatch, die):
     run = Job.__call__
-    monkeypatch.setattr(Job, "__call__", lambda job: os._exit(1) if job.graph.dims["batch"] == 3 else run(job))
+    monkeypatch.setattr(Job, "__call__", lambda job: die() if job.graph.dims["batch"] == 3 else run(job))
     table = sweep({"dims.batch": list(range(1, 9))}, processes=2)
     assert table["dims.batch"][table.error.notna()].tolist() == [3]
 

@@ -1,6 +1,7 @@
 """Runs jobs on local processes.
 
 A `ProcessPoolExecutor` would not do: it cannot stop a job that has begun, and one dead worker fails all its jobs.
+Nor would pebble's pool, whose workers share a pipe: now and then a killed worker leaves it waiting for ever.
 """
 
 from __future__ import annotations
