@@ -56,7 +56,7 @@ def offchip_tensors(result):
 
 
 def groups(result):
-    return list(dict.fromkeys(wave.group for wave in result.schedule.tiling.waves))
+    return list(dict.fromkeys(group_step.group for group_step in result.schedule.tiling.group_steps))
 
 
 def fused_sources(result):

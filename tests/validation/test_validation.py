@@ -108,6 +108,6 @@ def test_an_eager_recipe_has_a_task_for_each_kernel():
 @pytest.mark.parametrize(("fusion", "sums"), [("off", 4), ("auto", 0)])
 def test_unfused_on_a_gpu_a_sum_of_gradients_is_its_own_kernel(fusion, sums):
     # A layer's input has four readers, and that of its feed-forward part has two.
-    groups = [wave.group.nodes for wave in tg.tile(tiny("bert"), "v100", fusion=fusion).waves]
+    groups = [each.group.nodes for each in tg.tile(tiny("bert"), "v100", fusion=fusion).group_steps]
     alone = [node for node, *others in groups if not others and "layer.0" in node.name and "/grad" in node.name]
     assert sum(node.op == "add" for node in alone) == sums

@@ -1,4 +1,4 @@
-"""Pools of interchangeable cores, and what each core set can reach and take."""
+"""Sets of interchangeable cores, and what each can reach and take."""
 
 from __future__ import annotations
 

@@ -114,7 +114,7 @@ def _expand(call: Call) -> Tensor:
     return call.builder.expand(call.input(0), broadcast_shape(call.input(0).shape, required_integers(call, 1, "shape")))
 
 
-@lowers("KernelCall")
+@lowers("Tile")
 def _tile(call: Call) -> Tensor:
     builder, x, repeats = call.builder, call.input(0), required_integers(call, 1, "repeats")
     if len(repeats) != x.rank:
