@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - anywidget>=0.9.13
+  - charset-normalizer>=3.4
   - ipython>=8.18
   - ipywidgets>=8.1
   - jupyterlab>=4.2
@@ -21,7 +22,7 @@ dependencies:
   - pydantic>=2.7
   - pydantic-core>=2.18.1
   - python-flatbuffers>=24.3.25
-  - ruamel.yaml>=0.18
+  - ruamel.yaml>=0.19.1
   - ruamel.yaml.clib>=0.2.12
   - scipy>=1.13
   - tqdm>=4.66

@@ -2,13 +2,14 @@
 
 import pytest
 
-from tilegrad import TilegradError, files
+from tilegrad import TilegradError
+from tilegrad.calibration.table import read_table
 
 
 def read(tmp_path, text, encoding="utf-8"):
     path = tmp_path / "timings.csv"
     path.write_bytes(text.encode(encoding))
-    return files.read_table(path)
+    return read_table(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

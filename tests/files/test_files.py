@@ -2,18 +2,21 @@
 
 import pytest
 
-from tilegrad import TilegradError, files
+from tilegrad import TilegradError
+from tilegrad.files import units
+from tilegrad.files.schema import Count, Listed, Schema, Versioned, validate
+from tilegrad.files.yaml import parse_yaml, read_yaml
 
 TEXT = "name: café  # a comment\nsizes: [1_000, 1e3, 010]\nbase: &base {a: 1, b: 2}\nmore: {b: 3, <<: *base}\n"
 DATA = {"name": "café", "sizes": [1000, 1000.0, 10], "base": {"a": 1, "b": 2}, "more": {"a": 1, "b": 3}}
 
 
-class Stage(files.Schema):
-    batch_size: files.Count
+class Stage(Schema):
+    batch_size: Count
 
 
-class Plan(files.Versioned):
-    stages: files.Listed[Stage]
+class Plan(Versioned):
+    stages: Listed[Stage]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -21,16 +24,16 @@ class Plan(files.Versioned):
 def test_encodings_and_line_ends(tmp_path, encoding, line_end):
     path = tmp_path / "mon fichier é.yaml"
     path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
-    assert files.read_yaml(path).data == DATA
+    assert read_yaml(path).data == DATA
 
 
 def test_json_indented_with_tabs():
-    assert files.parse_yaml('{\n\t"a": [1,\n\t\t2e3],\n\t"b":null\n}').data == {"a": [1, 2000], "b": None}
+    assert parse_yaml('{\n\t"a": [1,\n\t\t2e3],\n\t"b":null\n}').data == {"a": [1, 2000], "b": None}
 
 
 def test_text_pasted_from_a_page(tmp_path):
     (tmp_path / "pasted.yaml").write_text("```yaml\na:\n\xa0\xa0b: e\u0301\n```\n", encoding="utf-8")
-    document = files.read_yaml(tmp_path / "pasted.yaml")
+    document = read_yaml(tmp_path / "pasted.yaml")
     assert (document.data, document.lines["a", "b"]) == ({"a": {"b": "\xe9"}}, 3)
 
 
@@ -45,7 +48,7 @@ def test_text_pasted_from_a_page(tmp_path):
     ],
 )
 def test_valid_yaml(text, data):
-    assert files.parse_yaml(text).data == data
+    assert parse_yaml(text).data == data
 
 
 @pytest.mark.parametrize(
@@ -55,9 +58,9 @@ def test_valid_yaml(text, data):
         ("a:\n\tb: 1", "line 2: a tab"),
         ("a: [1, 2", "not valid YAML"),
         ("# nothing", "is empty"),
-        ("a: 1\n---\nb: 2", "line 2: a second document"),
+        ("a: 1\n---\nb: 2", "line 3: a second document"),
         ("a: !!python/name:len ''", "tag"),
-        ("a: &a [*a]", "no complete anchor"),
+        ("a: &a [*a]", "line 1: aliases expand past the limit"),
         ("a: 1\nb: \x07", "line 2: there is a character"),
         ("a: 1\nb: [4,096]", "line 2: the comma in '4,096'"),
         ("a: {energy: 0,5 pJ}", "line 1: the comma in '0,5 pJ'"),
@@ -69,7 +72,7 @@ def test_valid_yaml(text, data):
 )
 def test_refused_yaml(text, message):
     with pytest.raises(TilegradError, match=message):
-        files.parse_yaml(text)
+        parse_yaml(text)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +86,11 @@ def test_refused_yaml(text, message):
 def test_refused_files(tmp_path, content, message):
     (tmp_path / "file.yaml").write_bytes(content)
     with pytest.raises(TilegradError, match=message):
-        files.read_yaml(tmp_path / "file.yaml")
+        read_yaml(tmp_path / "file.yaml")
 
 
 def test_keys_in_any_case_and_a_lone_item_for_a_list():
-    assert files.validate(files.parse_yaml("STAGES: {Batch Size : 8}"), Plan).stages == [Stage(batch_size=8)]
+    assert validate(parse_yaml("STAGES: {Batch Size : 8}"), Plan).stages == [Stage(batch_size=8)]
 
 
 @pytest.mark.parametrize(
@@ -106,25 +109,25 @@ def test_keys_in_any_case_and_a_lone_item_for_a_list():
 )
 def test_schema_errors_name_line_and_field(text, message):
     with pytest.raises(TilegradError, match=message):
-        files.validate(files.parse_yaml(text), Plan)
+        validate(parse_yaml(text), Plan)
 
 
 @pytest.mark.parametrize(
     ("parse", "text", "expected"),
     [
-        (files.parse_size, "2MiB", 2 * 2**20),
-        (files.parse_size, " 2 MB", 2e6),
-        (files.parse_size, "1_000 bytes", 1000),
-        (files.parse_size, "1.5e3 kB", 1.5e6),
-        (files.parse_size, "8 Mb", 1e6),
-        (files.parse_bandwidth, "8 Gb/s", files.Bandwidth(1e9, False)),
-        (files.parse_bandwidth, "8 Gbps", files.Bandwidth(1e9, False)),
-        (files.parse_bandwidth, "8 GBps", files.Bandwidth(8e9, False)),
-        (files.parse_bandwidth, "128 bits per cycle", files.Bandwidth(16, True)),
-        (files.parse_frequency, "800mhz", 8e8),
-        (files.parse_power, "1 \u00b5W", 1e-6),
-        (files.parse_energy, "1 pJ/MAC", 1e-12),
-        (files.parse_energy_per_byte, "1 pJ / bit", 8e-12),
+        (units.parse_size, "2MiB", 2 * 2**20),
+        (units.parse_size, " 2 MB", 2e6),
+        (units.parse_size, "1_000 bytes", 1000),
+        (units.parse_size, "1.5e3 kB", 1.5e6),
+        (units.parse_size, "8 Mb", 1e6),
+        (units.parse_bandwidth, "8 Gb/s", units.Bandwidth(1e9, False)),
+        (units.parse_bandwidth, "8 Gbps", units.Bandwidth(1e9, False)),
+        (units.parse_bandwidth, "8 GBps", units.Bandwidth(8e9, False)),
+        (units.parse_bandwidth, "128 bits per cycle", units.Bandwidth(16, True)),
+        (units.parse_frequency, "800mhz", 8e8),
+        (units.parse_power, "1 \u00b5W", 1e-6),
+        (units.parse_energy, "1 pJ/MAC", 1e-12),
+        (units.parse_energy_per_byte, "1 pJ / bit", 8e-12),
     ],
 )
 def test_quantities(parse, text, expected):
@@ -134,18 +137,18 @@ def test_quantities(parse, text, expected):
 @pytest.mark.parametrize(
     ("parse", "value", "message"),
     [
-        (files.parse_size, 1024, "no unit"),
-        (files.parse_size, "2 mb", "bits or bytes"),
-        (files.parse_size, "1,024 KiB", "comma"),
-        (files.parse_bandwidth, "8 gb/s", "bits or bytes"),
-        (files.parse_count, "1.5", "whole number"),
-        (files.parse_size, "0 B", "greater than zero"),
-        (files.parse_size, "-1 B", "greater than zero"),
-        (files.parse_size, "1e999 B", "outside the limits"),
-        (files.parse_size, float("nan"), "not a finite number"),
-        (files.parse_bandwidth, "900 GB", "does not suit"),
-        (files.parse_power, "5 MW", "does not suit"),
-        (files.parse_energy_per_byte, "5 pJ", "pJ/bit"),
+        (units.parse_size, 1024, "no unit"),
+        (units.parse_size, "2 mb", "bits or bytes"),
+        (units.parse_size, "1,024 KiB", "comma"),
+        (units.parse_bandwidth, "8 gb/s", "bits or bytes"),
+        (units.parse_count, "1.5", "whole number"),
+        (units.parse_size, "0 B", "greater than zero"),
+        (units.parse_size, "-1 B", "greater than zero"),
+        (units.parse_size, "1e999 B", "outside the limits"),
+        (units.parse_size, float("nan"), "not a finite number"),
+        (units.parse_bandwidth, "900 GB", "does not suit"),
+        (units.parse_power, "5 MW", "does not suit"),
+        (units.parse_energy_per_byte, "5 pJ", "pJ/bit"),
     ],
 )
 def test_refused_quantities(parse, value, message):

@@ -12,7 +12,8 @@ from checkout import ROOT
 from text_samples import FORMATS, KINDS, places
 from tilegrad.accelerator.native import schema as native_schema
 from tilegrad.calibration.timings import read_timings
-from tilegrad.files import Schema, read_yaml
+from tilegrad.files.schema import Schema
+from tilegrad.files.yaml import read_yaml
 from tilegrad.models import MODELS
 from tilegrad.search import mapping_schema
 from tilegrad.tiler import Pin, Tuning

@@ -13,8 +13,8 @@ ops.core.builder:EVALUATED_ELEMENTS ops.core.limits:CONSTANT_BYTES ops.core.limi
 ops.core.limits:LIST_LENGTH ops.core.limits:TABLE_ELEMENTS ops.core.limits:STRIDE ops.core.limits:PADDING_RATIO
 ops.products.recurrent:UNROLLED_STEPS models.network:LAYERS training.accumulation:UNROLLED_NODES
 
-files.text:TEXT_BYTES files.yaml_reader:NESTING files.yaml_reader:VALUES files.yaml_reader:ALIASED_VALUES
-files.quantities:COUNT files.quantities:SIZE_BYTES calibration.table:TABLE_ROWS calibration.table:TABLE_COLUMNS
+files.paths:TEXT_BYTES files.yaml:NESTING files.yaml:VALUES files.yaml:ALIASED_VALUES
+files.units:COUNT files.units:SIZE_BYTES calibration.table:TABLE_ROWS calibration.table:TABLE_COLUMNS
 calibration.table:TABLE_CELLS files.paths:PATH_CHARACTERS
 
 accelerator.assembly:CORES accelerator.assembly:UNITS accelerator.assembly:CHANNELS accelerator.assembly:BUS_MEMBERS
@@ -22,7 +22,7 @@ accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assemb
 accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
-checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.archives:EXPANSION
+checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.storage:EXPANSION
 results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
 """
 

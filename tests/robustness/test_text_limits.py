@@ -10,7 +10,7 @@ import pytest
 import tilegrad as tg
 from capped import capped
 from text_samples import CORE, FORMATS, KINDS, STREAM, block_yaml, places, with_value, write_neighbours
-from tilegrad.files import yaml_reader
+from tilegrad.files import yaml
 
 FUZZ = int(os.environ.get("TILEGRAD_FUZZ", 1))
 
@@ -87,9 +87,9 @@ def test_past_a_limit(tmp_path, case):
 
 
 def test_values_are_counted_while_they_are_read(monkeypatch):
-    monkeypatch.setattr(yaml_reader, "MAX_VALUES", 100)
+    monkeypatch.setattr(yaml, "MAX_VALUES", 100)
     with pytest.raises(tg.TilegradError, match=r"line 100: .*limit of 100 values"):
-        yaml_reader.parse_yaml("- 1\n" * 200 + "not valid: [")
+        yaml.parse_yaml("- 1\n" * 200 + "not valid: [")
 
 
 def test_what_is_no_small_file_is_not_read(tmp_path):

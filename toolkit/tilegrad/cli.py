@@ -116,7 +116,7 @@ def _dims(bindings: Sequence[str]) -> dict[str, int]:
 
 
 def _budget_bytes(written: str | None) -> int | None:
-    from tilegrad.files import parse_size
+    from tilegrad.files.units import parse_size
 
     try:
         return None if written is None else parse_size(written, bare_bytes=True)
@@ -133,7 +133,7 @@ def _check_report(written: str | None) -> None:
 def _analyze(options: argparse.Namespace) -> None:
     _check_report(options.report)
     dims, budget_bytes = _dims(options.dim), _budget_bytes(options.memory_budget)
-    from tilegrad.files.stored import plain_number
+    from tilegrad.files.storage import plain_number
     from tilegrad.importers import UnboundDimensionsError
 
     with warnings.catch_warnings(record=True) as findings:

@@ -49,7 +49,7 @@ def _install_template(folder: Path) -> None:
 
 def copy_notebooks(folder: Path) -> list[Path]:
     """Put the bundled notebooks in a folder, never over a file that is there, and give their paths."""
-    from tilegrad.files import write_atomically
+    from tilegrad.files.storage import write_atomically
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

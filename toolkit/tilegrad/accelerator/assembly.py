@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tilegrad.accelerator.records import Accelerator, Channel, Flow, Level, Slot
 from tilegrad.accelerator.topology import Topology
 from tilegrad.errors import listing
-from tilegrad.files import Document
+from tilegrad.files.schema import Document
 from tilegrad.ops import Family
 
 MAX_CORES = 1024

@@ -10,12 +10,13 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from tilegrad import files
 from tilegrad.accelerator.assembly import LOCAL, MAX_MACS_PER_CYCLE, MAX_UNITS, home_level, parse_axes
 from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.records import Accelerator, Datapath, Level, Memory, Slot
 from tilegrad.accelerator.resize import main_cores, with_core_count
 from tilegrad.errors import TilegradError, nearest
+from tilegrad.files import units
+from tilegrad.files.schema import fold
 
 # These go first, in this order: they decide what `GB/s` means, and which cores a pattern matches.
 _FIRST = ("clock", "cores.count")
@@ -39,10 +40,10 @@ def accelerator_fields(accelerator: AcceleratorSource) -> dict[str, str | int]:
 
 def matching_fields(accelerator: Accelerator, key: str) -> list[_Field]:
     """The field of that name, or else those that it matches as a glob pattern."""
-    known, pattern = list(_fields(accelerator)), files.fold(key)
+    known, pattern = list(_fields(accelerator)), fold(key)
     pattern = re.sub(r"\[[^]]*\]", lambda part: part[0].replace("_", "-"), pattern)  # folding hid ranges: [0-3]
-    return [field for field in known if files.fold(field.name) == pattern] or [
-        field for field in known if field.name not in _FIRST and fnmatchcase(files.fold(field.name), pattern)
+    return [field for field in known if fold(field.name) == pattern] or [
+        field for field in known if field.name not in _FIRST and fnmatchcase(fold(field.name), pattern)
     ]
 
 
@@ -55,7 +56,7 @@ def with_changes(accelerator: AcceleratorSource, changes: Mapping[str, Any]) -> 
     chip = load_accelerator(accelerator)
     if not isinstance(changes, Mapping):
         raise TilegradError(f"changes is a {type(changes).__name__}. Give a dictionary such as {{'clock': '2 GHz'}}.")
-    keys = [key for first in _FIRST for key in changes if files.fold(key) == first]
+    keys = [key for first in _FIRST for key in changes if fold(key) == first]
     for key in keys + [key for key in changes if key not in keys]:
         matched = matching_fields(chip, key)
         if not matched:
@@ -72,7 +73,7 @@ def _fields(chip: Accelerator) -> Iterator[_Field]:
     yield _Field("clock", f"{chip.clock_hz / 1e9:.12g} GHz", _set_clock)
     yield _Field("static_power", f"{chip.static_power_w:.12g} W", _set_static_power)
     yield _Field(
-        "cores.count", len(main_cores(chip)), lambda old, value: with_core_count(old, files.parse_count(value))
+        "cores.count", len(main_cores(chip)), lambda old, value: with_core_count(old, units.parse_count(value))
     )
     for memory in (chip.offchip, *chip.memories):
         name, rate = memory.name, memory.read_bytes_per_cycle
@@ -106,7 +107,7 @@ def _size_text(size_bytes: float) -> str:
 
 def _set_clock(chip: Accelerator, value: Any) -> Accelerator:
     """Off-chip memory has its own clock, so it keeps its bytes a second. A launch keeps its seconds."""
-    clock_hz = files.parse_frequency(value)
+    clock_hz = units.parse_frequency(value)
     launches = [core.datapath.launch_cycles * clock_hz / chip.clock_hz for core in chip.cores]
     cores = zip(chip.cores, launches, strict=True)
     chip = replace(chip, cores=tuple(replace(c, datapath=replace(c.datapath, launch_cycles=n)) for c, n in cores))
@@ -115,7 +116,7 @@ def _set_clock(chip: Accelerator, value: Any) -> Accelerator:
 
 def _set_static_power(chip: Accelerator, value: Any) -> Accelerator:
     # `accelerator_fields` shows an absent power as 0 W, which must be accepted in return.
-    return replace(chip, static_power_w=0.0 if value == "0 W" else files.parse_power(value))
+    return replace(chip, static_power_w=0.0 if value == "0 W" else units.parse_power(value))
 
 
 def _edit_memory(
@@ -132,13 +133,13 @@ def _edit_memory(
 
 
 def _set_size(name: str, chip: Accelerator, value: Any) -> Accelerator:
-    size = files.parse_size(value)
+    size = units.parse_size(value)
     return _edit_memory(chip, name, partial(replace, capacity_bytes=size), partial(replace, size_bytes=size))
 
 
 def _set_bandwidth(name: str, chip: Accelerator, value: Any) -> Accelerator:
     memory = next(memory for memory in (chip.offchip, *chip.memories) if memory.name == name)
-    rate = files.parse_bandwidth(value).bytes_per_cycle(chip.clock_hz)
+    rate = units.parse_bandwidth(value).bytes_per_cycle(chip.clock_hz)
     return _scale_bandwidth(chip, name, rate / memory.read_bytes_per_cycle)
 
 
@@ -164,7 +165,7 @@ def _scale_bandwidth(chip: Accelerator, name: str, factor: float) -> Accelerator
 
 
 def _set_channel(name: str, chip: Accelerator, value: Any) -> Accelerator:
-    rate = files.parse_bandwidth(value).bytes_per_cycle(chip.clock_hz)
+    rate = units.parse_bandwidth(value).bytes_per_cycle(chip.clock_hz)
     return replace(
         chip, channels=tuple(replace(c, bytes_per_cycle=rate) if c.name == name else c for c in chip.channels)
     )
@@ -176,13 +177,13 @@ def _set_datapath(name: str, edit: Callable[[Datapath, Any], Datapath], chip: Ac
 
 
 def _set_launch(name: str, chip: Accelerator, value: Any) -> Accelerator:
-    cycles = 0.0 if value == "0 us" else files.parse_duration(value) * chip.clock_hz
+    cycles = 0.0 if value == "0 us" else units.parse_duration(value) * chip.clock_hz
     return _set_datapath(name, lambda datapath, _value: replace(datapath, launch_cycles=cycles), chip, value)
 
 
 def _with_array(datapath: Datapath, value: Any) -> Datapath:
     axes = parse_axes(value)
-    array = tuple(map(files.parse_count, axes if isinstance(axes, list | tuple) else [axes]))
+    array = tuple(map(units.parse_count, axes if isinstance(axes, list | tuple) else [axes]))
     if len(array) != len(datapath.array):
         raise TilegradError(f"the array has {len(datapath.array)} axes, not {len(array)}. Give a size for each.")
     if math.prod(array) > MAX_MACS_PER_CYCLE:
@@ -197,14 +198,14 @@ def _with_array(datapath: Datapath, value: Any) -> Datapath:
 
 
 def _with_lanes(datapath: Datapath, value: Any) -> Datapath:
-    return replace(datapath, lanes=files.parse_count(value))
+    return replace(datapath, lanes=units.parse_count(value))
 
 
 def _with_units(datapath: Datapath, value: Any) -> Datapath:
-    return replace(datapath, count=files.parse_count(value, most=MAX_UNITS))
+    return replace(datapath, count=units.parse_count(value, most=MAX_UNITS))
 
 
 def _with_level_size(name: str, datapath: Datapath, value: Any) -> Datapath:
-    size = files.parse_size(value)
+    size = units.parse_size(value)
     levels = (replace(level, size_bytes=size) if level.name == name else level for level in datapath.levels)
     return replace(datapath, levels=tuple(levels))

@@ -11,7 +11,9 @@ from tilegrad.accelerator.records import Accelerator
 from tilegrad.accelerator.stream.reading import read_stream, read_zigzag
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
-from tilegrad.files import Document, fold, locate_or_bundled, read_yaml
+from tilegrad.files.paths import locate_or_bundled
+from tilegrad.files.schema import Document, fold
+from tilegrad.files.yaml import read_yaml
 
 AcceleratorSource: TypeAlias = Accelerator | str | os.PathLike[str] | Mapping[str, Any]
 

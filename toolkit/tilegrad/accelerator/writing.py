@@ -15,7 +15,7 @@ from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.native.schema import OPERANDS, ChipSpec
 from tilegrad.accelerator.records import Accelerator, Core, Flow, Level, Memory
 from tilegrad.errors import TilegradError
-from tilegrad.files import write_yaml
+from tilegrad.files.yaml import write_yaml
 
 
 def save_accelerator(accelerator: AcceleratorSource, path: str | os.PathLike[str]) -> Path:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from numbers import Real
 
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.files import parse_size
-from tilegrad.files.quantities import MAX_SIZE_BYTES
+from tilegrad.files.units import MAX_SIZE_BYTES, parse_size
 from tilegrad.graph import Graph, Node, Phase
 
 

@@ -12,7 +12,7 @@ from tilegrad.accelerator import Accelerator
 from tilegrad.accelerator.description import described_parts
 from tilegrad.analysis.options import updates_early
 from tilegrad.errors import listing, require_choice
-from tilegrad.files.stored import this_release
+from tilegrad.files.storage import this_release
 from tilegrad.formatting import format_bytes
 from tilegrad.graph import Graph, Phase
 from tilegrad.results.tables import Tables

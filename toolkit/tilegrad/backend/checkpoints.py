@@ -16,8 +16,16 @@ from tilegrad.backend.rounding import rounded
 from tilegrad.backend.scaling import LossScale, ScaleLevel, scale_range
 from tilegrad.backend.state import ROW_TYPES, Row, State, kept_names
 from tilegrad.errors import TilegradError, TilegradWarning, listing
-from tilegrad.files.archives import Archive, open_archive, write_archive
-from tilegrad.files.stored import Format, Header, Record, StoredWhole, this_release
+from tilegrad.files.storage import (
+    Archive,
+    Format,
+    Header,
+    Record,
+    StoredWhole,
+    open_archive,
+    this_release,
+    write_archive,
+)
 from tilegrad.graph import Array, Graph, Phase, descendants
 from tilegrad.ops import OPERATORS, Family
 

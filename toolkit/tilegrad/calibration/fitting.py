@@ -22,7 +22,8 @@ from tilegrad.calibration.kernels import Timing, for_each_kernel
 from tilegrad.calibration.timings import TimingSource, read_timings
 from tilegrad.cost.loops import Floats
 from tilegrad.errors import TilegradError, listing, nearest
-from tilegrad.files import Spellings, parse_duration
+from tilegrad.files.schema import Spellings
+from tilegrad.files.units import parse_duration
 
 
 class _Range(NamedTuple):

@@ -12,8 +12,8 @@ from typing import TypeAlias
 import pandas as pd
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.names import fold
-from tilegrad.files.text import read_text
+from tilegrad.files.paths import read_text
+from tilegrad.files.schema import fold
 
 Rows: TypeAlias = dict[int, list[str]]  # cells by line number
 

@@ -12,14 +12,8 @@ import pandas as pd
 from tilegrad.calibration.kernels import Kernel, Timing
 from tilegrad.calibration.table import check_table_size, column_name, read_table
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
-from tilegrad.files import (
-    Spellings,
-    fold,
-    parse_count,
-    parse_duration,
-    squeeze,
-)
-from tilegrad.files.quantities import NUMBER
+from tilegrad.files.schema import Spellings, fold, squeeze
+from tilegrad.files.units import NUMBER, parse_count, parse_duration
 from tilegrad.graph import Shape
 
 TimingSource: TypeAlias = "str | os.PathLike[str] | pd.DataFrame"

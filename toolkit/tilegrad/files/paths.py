@@ -1,15 +1,22 @@
-"""Finds the file that a name or a path means."""
+"""Finds the file that a name or a path means, and reads it as text."""
 
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from pathlib import Path
 
+import charset_normalizer
+
 from tilegrad.errors import TilegradError, nearest
-from tilegrad.files.names import Spellings
+from tilegrad.files.schema import Spellings
 
 MAX_PATH_CHARACTERS = 4096
+MAX_TEXT_BYTES = 32 * 2**20
+LFS_POINTER_START = b"version https://git-lfs"
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def locate(written: str | os.PathLike[str], folder: Path = Path()) -> Path:
@@ -49,6 +56,31 @@ def locate_or_bundled(source: str | os.PathLike[str], bundled_folder: Path, kind
     if written and (os.path.exists(path) or path.suffix or len(path.parts) > 1):
         return path  # if it is absent, reading it says so
     raise TilegradError(f"'{written[:200]}' is neither a file nor a bundled {kind}. {nearest(written[:200], bundled)}")
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A file in any of the encodings that editors and spreadsheets write, with its line ends as `\\n`."""
+    found = locate(path)
+    try:
+        if found.exists() and not found.is_file():  # opening a pipe would wait, and a device may never end
+            raise TilegradError(f"{path} is a folder, a pipe or a device. Give the path of a file.")
+        if found.stat().st_size > MAX_TEXT_BYTES:
+            raise TilegradError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. Check the path.")
+        raw = found.read_bytes()
+    except (OSError, UnicodeError) as error:
+        raise TilegradError(f"{path} cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
+    if raw.startswith(LFS_POINTER_START):
+        raise TilegradError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if raw.startswith(b"PK\x03\x04"):
+        raise TilegradError(f"{path} is an archive or a workbook, not text. Unpack it, or save the sheet as CSV.")
+    # The default threshold suits prose, and takes a comment full of symbols for a wrong encoding.
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if decoded is None or "\0" in str(decoded):
+        raise TilegradError(f"{path} is not text, or is cut short. Save it as UTF-8.")
+    # A byte-order mark stands in the middle where files were joined, and old tools end a file with Ctrl-Z.
+    text = re.sub(r"\r\n?", "\n", str(decoded).replace("\ufeff", "").rstrip("\x1a"))
+    # Text pasted from a page has no-break spaces, and may still have its code fence.
+    return unicodedata.normalize("NFC", re.sub(r"(?m)^```\w* *$", "", text.replace("\xa0", " ")))
 
 
 def _entry_like(name: str, folder: Path) -> str:

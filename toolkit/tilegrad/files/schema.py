@@ -1,24 +1,122 @@
-"""Pydantic schemas for hand-written files, and their errors as one `TilegradError`."""
+"""What a hand-written file may hold: names in any spelling, pydantic schemas, and errors that give the line."""
 
 from __future__ import annotations
 
 import difflib
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
-from tilegrad.errors import TilegradError, nearest
-from tilegrad.files.document import Document
-from tilegrad.files.names import Spellings, fold, squeeze
-from tilegrad.files.quantities import MAX_COUNT, MAX_QUANTITY, MIN_QUANTITY, parse_number
+from tilegrad.errors import TilegradError, listing, nearest
+from tilegrad.files.units import MAX_COUNT, MAX_QUANTITY, MIN_QUANTITY, parse_number
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 Model = TypeVar("Model", bound=BaseModel)
+Where: TypeAlias = tuple[str | int, ...]  # keys and list positions, from the top of a file
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"))
+
+
+def fold(key: object) -> str:
+    """In lower case, with an underscore for each run of spaces, hyphens and underscores.
+
+    >>> fold(" Static Power")
+    'static_power'
+    """
+    text = unicodedata.normalize("NFKC", str(key)).translate(_INVISIBLE)
+    return re.sub(r"[\s_\u2010-\u2015-]+", "_", text.strip().casefold())
+
+
+def squeeze(name: object) -> str:
+    """Folded, and without underscores except between digits.
+
+    >>> squeeze("ResNet-18"), squeeze("Conv 1 2")
+    ('resnet18', 'conv1_2')
+    """
+    return re.sub(r"(?<!\d)_|_(?!\d)", "", fold(name))
+
+
+class Spellings:
+    """Known names, to be found however they are written.
+
+    >>> models = Spellings(["gpt2", "resnet18"])
+    >>> models.meant_by("GPT-2 "), models.meant_by("Llama")
+    ('gpt2', 'Llama')
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = dict.fromkeys(names)
+
+    def meant_by(self, written: object) -> str:
+        """The name that is meant, or else the text as it stands. An exact name comes before a like one."""
+        text = str(written)
+        if text in self._names:
+            return text
+        alike = self._by_squeezed.get(squeeze(text), [text])
+        closest = [name for name in alike if name.strip() == text.strip()]
+        closest = closest or [name for name in alike if fold(name) == fold(text)] or alike
+        if len(closest) > 1:
+            raise TilegradError(f"'{text}' could mean any of {listing(sorted(closest))}. Write one of them exactly.")
+        return closest[0]
+
+    @cached_property
+    def _by_squeezed(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._names:
+            found.setdefault(squeeze(name), []).append(name)
+        return found
+
+
+@dataclass(frozen=True)
+class Document:
+    """Data, and where it came from. `Document(data, "the recipe")` wraps a dict that came from no file."""
+
+    data: Any
+    name: str
+    path: Path | None = None
+    lines: Mapping[Where, int] = field(default_factory=dict)  # by folded keys
+    prefix: Where = ()  # the place of `data` in the file
+    lenders: frozenset[str] = frozenset()  # folded top-level keys with an anchor that is used under another key
+
+    @property
+    def folder(self) -> Path:
+        """Where the paths in it start from."""
+        return self.path.parent if self.path else Path()
+
+    def get(self, key: str) -> Any:
+        """A top-level value, whatever the case of its key; None if absent."""
+        return next((value for written, value in self.data.items() if fold(written) == key), None)
+
+    def part(self, data: Any, *where: str | int) -> Document:
+        """A nested value as a document of its own, whose errors still point into this file."""
+        return replace(self, data=data, prefix=self.prefix + where)
+
+    def error(self, where: Where, message: str) -> TilegradError:
+        """An error that names the file, the line and the field."""
+        where = self.prefix + where
+        folded = tuple(fold(step) for step in where)
+        known = (self.lines.get(folded[:length]) for length in range(len(folded), 0, -1))
+        line = next(filter(None, known), None)
+        place = self.name if line is None else f"{self.name}, line {line}"
+        dotted = ".".join(str(step)[:60] for step in where)
+        return TilegradError(f"{place}: {dotted}: {message}" if dotted else f"{place}: {message}")
+
+    @contextmanager
+    def blaming(self, *where: str | int) -> Iterator[None]:
+        """Put the file, the line and this field before the message of an error."""
+        try:
+            yield
+        except TilegradError as error:
+            raise self.error(where, str(error)) from None
 
 
 class KeyProblem(ValueError):
@@ -54,14 +152,6 @@ def choice(words: Iterable[str]) -> BeforeValidator:
     return BeforeValidator(pick)
 
 
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise TilegradError(f"should be a number, not {str(value).lower()}.")
-    if isinstance(value, Integral):
-        return int(value)
-    return parse_number(value) if isinstance(value, str) else value
-
-
 def _distinct_keys(data: Any) -> Any:
     seen: dict[str, Any] = {}
     for key in data if isinstance(data, Mapping) else ():
@@ -70,22 +160,18 @@ def _distinct_keys(data: Any) -> Any:
     return data
 
 
-def _text(value: Any) -> Any:
-    return str(value).strip() if isinstance(value, str | int | float) else value
-
-
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Integer: TypeAlias = Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT), checked(_number)]
-Whole: TypeAlias = Annotated[int, Field(ge=0, le=MAX_COUNT), checked(_number)]
-Count: TypeAlias = Annotated[int, Field(gt=0, le=MAX_COUNT), checked(_number)]
-Positive: TypeAlias = Annotated[float, Field(ge=MIN_QUANTITY, le=MAX_QUANTITY, allow_inf_nan=False), checked(_number)]
-NonNegative: TypeAlias = Annotated[float, Field(ge=0, le=MAX_QUANTITY, allow_inf_nan=False), checked(_number)]
+Integer: TypeAlias = Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT), checked(parse_number)]
+Whole: TypeAlias = Annotated[int, Field(ge=0, le=MAX_COUNT), checked(parse_number)]
+Count: TypeAlias = Annotated[int, Field(gt=0, le=MAX_COUNT), checked(parse_number)]
+Positive: TypeAlias = Annotated[FiniteFloat, Field(ge=MIN_QUANTITY, le=MAX_QUANTITY), checked(parse_number)]
+NonNegative: TypeAlias = Annotated[FiniteFloat, Field(ge=0, le=MAX_QUANTITY), checked(parse_number)]
 Keyed: TypeAlias = Annotated[dict[Key, Item], BeforeValidator(_distinct_keys)]  # two spellings are one key
-Text: TypeAlias = Annotated[str, BeforeValidator(_text)]
-Listed: TypeAlias = Annotated[list[Item], BeforeValidator(_listed)]  # a lone item stands for a list of one
+Text: TypeAlias = Annotated[str, BeforeValidator(lambda x: str(x).strip() if isinstance(x, str | int | float) else x)]
+Listed: TypeAlias = Annotated[list[Item], BeforeValidator(listed)]  # a lone item stands for a list of one
 
 
 class Schema(BaseModel):
@@ -98,15 +184,10 @@ class Schema(BaseModel):
     def _tidy_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        tidy: dict[str, Any] = {}
-        for written, value in data.items():
-            key = fold(written)
-            if key not in cls.model_fields:
+        for written in _distinct_keys(data):
+            if (key := fold(written)) not in cls.model_fields:
                 raise KeyProblem(written, f"unknown key. {nearest(key[:60], cls.model_fields)}")
-            if key in tidy:
-                raise KeyProblem(written, "duplicate key, in another spelling. Keep one.")
-            tidy[key] = value
-        return {key: value for key, value in tidy.items() if value is not None}
+        return {fold(written): value for written, value in data.items() if value is not None}
 
 
 class Versioned(Schema):

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import model_validator
 
 from tilegrad.errors import TilegradError
-from tilegrad.files import Count, Positive, choice
+from tilegrad.files.schema import Count, Positive, choice
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Activation, Network, Ratio
 from tilegrad.models.transformer import LanguageModel, encoder_attention, first_token, token_rows

@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any
 
 from tilegrad.errors import TilegradError, nearest, require_choice
-from tilegrad.files import Document, Spellings, validate
-from tilegrad.files.quantities import MAX_COUNT
+from tilegrad.files.schema import Document, Spellings, validate
+from tilegrad.files.units import MAX_COUNT
 from tilegrad.graph import Array, Graph, Origin
 from tilegrad.models.bert import Bert
 from tilegrad.models.gpt2 import Gpt2

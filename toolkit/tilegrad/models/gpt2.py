@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilegrad.files import Count, Positive
+from tilegrad.files.schema import Count, Positive
 from tilegrad.graph import Tensor
 from tilegrad.models.network import DEVIATION, Activation, Network
 from tilegrad.models.transformer import LanguageModel, attend, split_heads, token_rows

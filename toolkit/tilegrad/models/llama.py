@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from tilegrad.files import Count, Positive
+from tilegrad.files.schema import Count, Positive
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Layers, Network
 from tilegrad.models.transformer import LanguageModel, attend, split_heads, token_rows

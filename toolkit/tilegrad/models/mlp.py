@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tilegrad.files import Count, Listed
+from tilegrad.files.schema import Count, Listed
 from tilegrad.graph import Tensor
 from tilegrad.models.network import MAX_LAYERS, Activation, Config, Network, Ratio
 

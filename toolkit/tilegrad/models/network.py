@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from tilegrad.files import Count, NonNegative, Schema, choice
+from tilegrad.files.schema import Count, NonNegative, Schema, choice
 from tilegrad.graph import Graph, Origin, Role, Shape, Tensor, Value, prune
 from tilegrad.models.values import RandomValue
 from tilegrad.ops import Builder

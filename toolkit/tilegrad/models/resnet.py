@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import field_validator
 
-from tilegrad.files import Count
+from tilegrad.files.schema import Count
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Config, Network
 from tilegrad.ops.reductions.pooling import global_average_pool, max_pool

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import model_validator
 
 from tilegrad.errors import TilegradError
-from tilegrad.files import Count
+from tilegrad.files.schema import Count
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Config, Layers, Network, Ratio
 from tilegrad.models.values import causal_mask

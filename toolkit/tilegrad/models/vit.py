@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from tilegrad.files import Count, Positive
+from tilegrad.files.schema import Count, Positive
 from tilegrad.graph import Tensor
 from tilegrad.models.network import Activation, Network
 from tilegrad.models.transformer import Transformer, encoder_attention, first_token

@@ -11,7 +11,7 @@ import plotly.io as pio
 
 from tilegrad.arguments import checked_integer
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.files.writing import checked_path, write_atomically
+from tilegrad.files.storage import checked_path, write_atomically
 
 
 def save_figure(figure: go.Figure, path: str | os.PathLike[str], *, width: int = 1100) -> Path:

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from tilegrad.analysis.result import Result
-from tilegrad.files import write_atomically
+from tilegrad.files.storage import write_atomically
 from tilegrad.plots.explanation import explanation_html
 from tilegrad.plots.markup import table_html
 from tilegrad.plots.memory import memory_plot, used_memories

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tilegrad.errors import TilegradError, require_choice
-from tilegrad.files.writing import checked_path, made_folder, write_atomically
+from tilegrad.files.storage import checked_path, made_folder, write_atomically
 from tilegrad.results.tables import COLUMNS, Tables
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

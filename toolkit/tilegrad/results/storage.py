@@ -12,8 +12,7 @@ import pandas as pd
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.archives import open_archive, write_archive
-from tilegrad.files.stored import Format, Header, Record, first_fault
+from tilegrad.files.storage import Format, Header, Record, first_fault, open_archive, write_archive
 from tilegrad.results.stored_tables import StoredTable, packed, unpacked
 from tilegrad.results.tables import (
     COLUMNS,

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.archives import Archive
-from tilegrad.files.stored import Record, StoredWhole
+from tilegrad.files.storage import Archive, Record, StoredWhole
 from tilegrad.graph import Array
 
 # A few bytes can repeat a long name in every row.

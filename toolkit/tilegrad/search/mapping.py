@@ -11,16 +11,8 @@ from typing import Any, TypeAlias
 
 from tilegrad.accelerator import Accelerator
 from tilegrad.errors import TilegradError, nearest
-from tilegrad.files import (
-    Document,
-    Spellings,
-    Where,
-    fold,
-    read_yaml,
-    validate,
-    without_templates,
-    write_yaml,
-)
+from tilegrad.files.schema import Document, Spellings, Where, fold, validate, without_templates
+from tilegrad.files.yaml import read_yaml, write_yaml
 from tilegrad.graph import Graph, Phase
 from tilegrad.search.mapping_schema import MappingSpec, PinSpec, StreamEntrySpec
 from tilegrad.tiler import Pin, Strategy, Tiling, Tuning

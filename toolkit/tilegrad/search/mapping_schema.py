@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from tilegrad.errors import TilegradError
-from tilegrad.files import (
+from tilegrad.files.schema import (
     Count,
     KeyProblem,
     Listed,
@@ -19,9 +19,8 @@ from tilegrad.files import (
     Versioned,
     checked,
     fold,
-    parse_count,
 )
-from tilegrad.files.quantities import NUMBER
+from tilegrad.files.units import NUMBER, parse_count
 from tilegrad.tiler import Tuning
 from tilegrad.tiler.pins import Counts
 

@@ -11,7 +11,7 @@ from typing import Any
 import traitlets
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.writing import made_folder, write_atomically
+from tilegrad.files.storage import made_folder, write_atomically
 from tilegrad.formatting import format_bytes
 from tilegrad.widgets.view import ScriptedWidget
 

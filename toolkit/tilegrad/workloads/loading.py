@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tilegrad.arguments import checked_flag, require_dims
 from tilegrad.bundled import bundled_folder
 from tilegrad.errors import TilegradError
-from tilegrad.files import locate_or_bundled
+from tilegrad.files.paths import locate_or_bundled
 from tilegrad.graph import Graph
 from tilegrad.importers import load_onnx
 from tilegrad.training.simplify import cleanup

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from tilegrad.errors import TilegradError, listing, nearest
-from tilegrad.files import (
+from tilegrad.files.paths import locate_reference
+from tilegrad.files.schema import (
     Count,
     Document,
     Integer,
@@ -28,10 +29,9 @@ from tilegrad.files import (
     Whole,
     choice,
     fold,
-    locate_reference,
-    read_yaml,
     validate,
 )
+from tilegrad.files.yaml import read_yaml
 from tilegrad.graph import Graph
 from tilegrad.importers import load_onnx
 from tilegrad.importers.onnx.dimensions import UnboundDimensionsError

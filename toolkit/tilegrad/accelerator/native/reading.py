@@ -31,7 +31,7 @@ from tilegrad.accelerator.native.schema import (
 )
 from tilegrad.accelerator.records import Accelerator, Core, Datapath, Level, Memory, Port, Slot, ThreadBlocks
 from tilegrad.errors import listing, nearest
-from tilegrad.files import Document, Spellings, Where, fold, validate
+from tilegrad.files.schema import Document, Spellings, Where, fold, validate
 from tilegrad.ops import Family
 
 # An inner memory with no stated bandwidth never stalls: each MAC may move two 8-byte values a cycle each way.

@@ -7,7 +7,6 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tilegrad import files
 from tilegrad.accelerator.assembly import (
     DEFAULT_CLOCK_HZ,
     LOOPS,
@@ -20,7 +19,20 @@ from tilegrad.accelerator.assembly import (
     parse_axes,
 )
 from tilegrad.accelerator.records import KERNEL_KINDS
-from tilegrad.files import Count, Keyed, Listed, Positive, Schema, Text, Versioned, checked, choice
+from tilegrad.files import units
+from tilegrad.files.schema import (
+    Count,
+    Keyed,
+    Listed,
+    NonNegative,
+    Positive,
+    Schema,
+    Text,
+    Versioned,
+    checked,
+    choice,
+    fold,
+)
 from tilegrad.ops import Family
 
 MAX_NAME_CHARACTERS = 100
@@ -44,17 +56,17 @@ def _unrolling(value: Any) -> Any:
 
 
 def _free(value: Any) -> Any:
-    return [] if files.fold(value) == "free" else value
+    return [] if fold(value) == "free" else value
 
 
-Size: TypeAlias = Annotated[int, checked(files.parse_size)]
-Rate: TypeAlias = Annotated[files.Bandwidth, checked(files.parse_bandwidth)]
-Energy: TypeAlias = Annotated[float, checked(files.parse_energy)]
-EnergyPerByte: TypeAlias = Annotated[float, checked(files.parse_energy_per_byte)]
+Size: TypeAlias = Annotated[int, checked(units.parse_size)]
+Rate: TypeAlias = Annotated[units.Bandwidth, checked(units.parse_bandwidth)]
+Energy: TypeAlias = Annotated[float, checked(units.parse_energy)]
+EnergyPerByte: TypeAlias = Annotated[float, checked(units.parse_energy_per_byte)]
 Share: TypeAlias = Annotated[Positive, Field(ge=1e-6, le=1)]
 Speed: TypeAlias = Annotated[Positive, Field(ge=1e-6)]
 DataType: TypeAlias = Annotated[str, choice(DATA_TYPES)]
-Elements: TypeAlias = Annotated[files.NonNegative, Field(le=1e6)]
+Elements: TypeAlias = Annotated[NonNegative, Field(le=1e6)]
 Name: TypeAlias = Annotated[Text, AfterValidator(_name)]
 Unrolling: TypeAlias = Annotated[Keyed[Annotated[str, choice(LOOPS)], Count | None], BeforeValidator(_unrolling)]
 
@@ -97,11 +109,11 @@ class ArraySpec(Schema):
         """`systolic: true` stands for every axis."""
         if not isinstance(data, Mapping):
             return data
-        folded = {files.fold(key): value for key, value in data.items()}
+        folded = {fold(key): value for key, value in data.items()}
         size = parse_axes(folded.get("size"))
         every = list(range(1, len(size) + 1)) if isinstance(size, list | tuple) else [1]
         words = {"true": every, "yes": every, "false": [], "no": []}
-        return {k: words.get(files.fold(v), v) if files.fold(k) == "systolic" else v for k, v in data.items()}
+        return {k: words.get(fold(v), v) if fold(k) == "systolic" else v for k, v in data.items()}
 
 
 class VectorSpec(Schema):
@@ -123,7 +135,7 @@ class CoreSpec(Schema):
     takes: Annotated[Listed[Annotated[Family, choice([*WORK])]], Field(min_length=1)] | None = None
     rates: Keyed[DataType, Positive] = Field(default_factory=dict)
     efficiency: Keyed[DataType, Share] = Field(default_factory=dict)
-    launch: Annotated[float, checked(files.parse_duration)] = 0.0
+    launch: Annotated[float, checked(units.parse_duration)] = 0.0
     thread_blocks: ThreadBlocksSpec | None = None
     copies: Annotated[Count, Field(le=MAX_CORES)] | None = None
     count: Annotated[Count, Field(le=MAX_UNITS)] = 1
@@ -140,8 +152,8 @@ class ConnectionSpec(Schema):
 class ChipSpec(Versioned):
     name: Text = ""
     description: Text = ""
-    clock: Annotated[float, checked(files.parse_frequency)] = DEFAULT_CLOCK_HZ
-    static_power: Annotated[float, checked(files.parse_power)] = 0.0
+    clock: Annotated[float, checked(units.parse_frequency)] = DEFAULT_CLOCK_HZ
+    static_power: Annotated[float, checked(units.parse_power)] = 0.0
     offchip: OffchipSpec
     shared_memories: Annotated[Keyed[Name, SharedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
     cores: Annotated[Keyed[Name, CoreSpec], Field(min_length=1, max_length=MAX_CORES)]

@@ -10,7 +10,7 @@ from tilegrad.accelerator.assembly import LOOPS, MAX_MACS_PER_CYCLE, READS, WORK
 from tilegrad.accelerator.records import Datapath, Flow, Level, Memory, Port, Slot
 from tilegrad.accelerator.stream.schema import OPERANDS, TYPE_BITS, PeerCoreSpec, PortSpec
 from tilegrad.errors import listing, nearest
-from tilegrad.files import Document, Where, fold, validate
+from tilegrad.files.schema import Document, Where, fold, validate
 from tilegrad.ops import LOWERINGS, Family
 
 PICO = 1e-12

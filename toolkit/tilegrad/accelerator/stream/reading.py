@@ -15,7 +15,10 @@ from tilegrad.accelerator.records import Accelerator, Core, Level, Memory, Slot
 from tilegrad.accelerator.stream.cores import PICO, StreamCore
 from tilegrad.accelerator.stream.schema import PeerChipSpec
 from tilegrad.errors import TilegradError, listing, nearest
-from tilegrad.files import Document, Spellings, Where, fold, locate_reference, parse_count, read_yaml, validate
+from tilegrad.files.paths import locate_reference
+from tilegrad.files.schema import Document, Spellings, Where, fold, validate
+from tilegrad.files.units import parse_count
+from tilegrad.files.yaml import read_yaml
 from tilegrad.ops import Family
 
 

@@ -9,21 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from tilegrad.accelerator.assembly import DEFAULT_CLOCK_HZ, MAX_AXES, MAX_CHANNELS, MAX_CORES, MAX_LEVELS, MAX_PORTS
 from tilegrad.accelerator.records import Flow
-from tilegrad.files import (
-    Count,
-    Keyed,
-    Listed,
-    NonNegative,
-    Positive,
-    Schema,
-    Text,
-    Whole,
-    checked,
-    choice,
-    parse_bandwidth,
-    parse_size,
-)
-from tilegrad.files.quantities import MAX_SIZE_BYTES
+from tilegrad.files.schema import Count, Keyed, Listed, NonNegative, Positive, Schema, Text, Whole, checked, choice
+from tilegrad.files.units import MAX_SIZE_BYTES, parse_bandwidth, parse_size
 
 OPERANDS = ("I1", "I2", "O")  # in the order of the slots
 TYPE_BITS = {

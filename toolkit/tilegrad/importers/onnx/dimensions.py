@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from tilegrad.errors import TilegradError, nearest
-from tilegrad.files import Spellings
+from tilegrad.files.schema import Spellings
 from tilegrad.graph import Shape, Tensor
 from tilegrad.importers.onnx.source import Source, SourceNode, first_readers
 

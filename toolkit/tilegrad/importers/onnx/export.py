@@ -14,7 +14,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from tilegrad.errors import TilegradError, listing
-from tilegrad.files.writing import checked_path, write_atomically
+from tilegrad.files.storage import checked_path, write_atomically
 from tilegrad.graph import Graph, Node, Tensor
 from tilegrad.importers.onnx.external import ExternalData
 from tilegrad.importers.onnx.files import MAX_FILE_BYTES

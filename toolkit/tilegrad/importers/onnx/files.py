@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tilegrad.errors import TilegradError
-from tilegrad.files.text import LFS_POINTER_START
+from tilegrad.files.paths import LFS_POINTER_START
 
 MAX_FILE_BYTES = 1 << 31  # protobuf's own limit
 _START_BYTES = 64

@@ -20,7 +20,9 @@ import numpy as np
 
 from tilegrad.accelerator import Accelerator
 from tilegrad.errors import TilegradError
-from tilegrad.files import fold, locate_reference, read_yaml
+from tilegrad.files.paths import locate_reference
+from tilegrad.files.schema import fold
+from tilegrad.files.yaml import read_yaml
 from tilegrad.graph import Graph
 from tilegrad.importers.fingerprint import model_digest
 from tilegrad.ops import OPERATORS

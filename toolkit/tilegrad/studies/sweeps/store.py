@@ -7,8 +7,7 @@ import warnings
 from pathlib import Path
 
 from tilegrad.errors import TilegradWarning, listing
-from tilegrad.files.stored import DamagedError, Format, Header, this_release
-from tilegrad.files.writing import made_folder, write_atomically
+from tilegrad.files.storage import DamagedError, Format, Header, made_folder, this_release, write_atomically
 from tilegrad.results.storage import StoredSummary
 from tilegrad.studies.sweeps.grids import Point
 from tilegrad.studies.sweeps.jobs import Outcome

@@ -6,6 +6,8 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
 
 from tilegrad.errors import TilegradError
 
@@ -31,12 +33,16 @@ class Bandwidth:
         return self.size_bytes if self.per_cycle else self.size_bytes / clock_hz
 
 
-def parse_number(value: object) -> float:
-    """A finite number with no unit.
+def parse_number(value: object) -> object:
+    """Text as a finite number with no unit. Other values are left for a schema to judge.
 
     >>> parse_number("1_000"), parse_number("1e-3")
     (1000.0, 0.001)
     """
+    if isinstance(value, bool):
+        raise TilegradError(f"should be a number, not {str(value).lower()}.")
+    if not isinstance(value, str):
+        return int(value) if isinstance(value, Integral) else value
     number, rest = _leading_number(value)
     if rest or not math.isfinite(number):
         raise TilegradError(f"{_shown(value)} is not a finite number. Write it like 1500 or 1.5e3, with no unit.")
@@ -87,44 +93,20 @@ def parse_bandwidth(value: object) -> Bandwidth:
     return Bandwidth(number * _data_bytes(data, value, example), per_cycle)
 
 
-def parse_frequency(value: object) -> float:
+def _in_base_unit(value: object, symbol: str, prefixes: dict[str, float], example: str) -> float:
+    """Hertz, watts, seconds or joules.
+
+    >>> parse_frequency("1.2 GHz"), parse_power("250 mW"), parse_duration("2 ms"), parse_energy("2 pJ/MAC")
+    (1200000000.0, 0.25, 0.002, 2e-12)
     """
-    >>> parse_frequency("1.2 GHz")
-    1200000000.0
-    """
-    number, unit = _split(value, "1.2 GHz")
-    if not unit.lower().endswith("hz") or unit[:-2].lower() not in _LARGE:
-        raise _unknown(value, "1.2 GHz")
-    return number * _LARGE[unit[:-2].lower()]
+    number, unit = _split(value, example)
+    return number * _prefix_scale(unit, symbol, prefixes, value, example)
 
 
-def parse_power(value: object) -> float:
-    """
-    >>> parse_power("250 mW")
-    0.25
-    """
-    number, unit = _split(value, "250 mW")
-    return number * (1e3 if unit.lower() == "kw" else _small_unit(unit, "w", value, "250 mW"))
-
-
-def parse_duration(value: object) -> float:
-    """Seconds.
-
-    >>> parse_duration("2 ms")
-    0.002
-    """
-    number, unit = _split(value, "5 us")
-    return number * _small_unit(unit, "s", value, "5 us")
-
-
-def parse_energy(value: object) -> float:
-    """Joules for one operation.
-
-    >>> parse_energy("2 pJ")
-    2e-12
-    """
-    number, unit = _split(value, "0.4 pJ")
-    return number * _small_unit(re.sub(r"(?i)/(mac|op)$", "", unit), "j", value, "0.4 pJ")
+parse_frequency = partial(_in_base_unit, symbol="Hz", prefixes=_LARGE, example="1.2 GHz")
+parse_power = partial(_in_base_unit, symbol="W", prefixes=_SMALL | {"k": 1e3}, example="250 mW")
+parse_duration = partial(_in_base_unit, symbol="s", prefixes=_SMALL, example="5 us")
+parse_energy = partial(_in_base_unit, symbol="J(?:/MAC|/op)?", prefixes=_SMALL, example="0.4 pJ")
 
 
 def parse_energy_per_byte(value: object) -> float:
@@ -135,7 +117,7 @@ def parse_energy_per_byte(value: object) -> float:
     example = "4 pJ/bit or 32 pJ/B"
     number, unit = _split(value, example)
     energy, _, data = unit.partition("/")
-    return number * _small_unit(energy, "j", value, example) / _data_bytes(data, value, example)
+    return number * _prefix_scale(energy, "J", _SMALL, value, example) / _data_bytes(data, value, example)
 
 
 def ambiguous_comma(value: object) -> str:
@@ -179,10 +161,11 @@ def _data_bytes(unit: str, value: object, example: str) -> float:
     return scale / 8 if word == "b" or word.lower().startswith("bit") else scale
 
 
-def _small_unit(unit: str, base: str, value: object, example: str) -> float:
-    if not unit.lower().endswith(base) or unit[:-1].lower() not in _SMALL or unit[:-1] == "M":
+def _prefix_scale(unit: str, symbol: str, prefixes: dict[str, float], value: object, example: str) -> float:
+    match = re.fullmatch(f"(.?){symbol}", unit, re.IGNORECASE)
+    if not match or match[1].lower() not in prefixes or (match[1] == "M" and prefixes["m"] < 1):  # mega is not milli
         raise _unknown(value, example)
-    return _SMALL[unit[:-1].lower()]
+    return prefixes[match[1].lower()]
 
 
 def _unknown(value: object, example: str) -> TilegradError:
