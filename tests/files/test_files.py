@@ -27,6 +27,13 @@ def test_encodings_and_line_ends(tmp_path, encoding, line_end):
     assert read_yaml(path).data == DATA
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("comment", ["16\u00d716 \u00b1 2 \u00b0C", "\u2014" * 80, "=-*" * 40])
+def test_a_comment_full_of_symbols(tmp_path, encoding, comment):
+    (tmp_path / "file.yaml").write_bytes(f"# {comment}\n{TEXT}".encode(encoding))
+    assert read_yaml(tmp_path / "file.yaml").data == DATA
+
+
 def test_json_indented_with_tabs():
     assert parse_yaml('{\n\t"a": [1,\n\t\t2e3],\n\t"b":null\n}').data == {"a": [1, 2000], "b": None}
 
@@ -44,6 +51,8 @@ def test_text_pasted_from_a_page(tmp_path):
         ('{"a": "\\ud83d\\ude00"}', {"a": "\U0001f600"}),
         ('// mine\n{"a": "b //c", // why: so\n"d": 1}', {"a": "b //c", "d": 1}),
         ("a: [256,128]\nb: {x: 1,2: y}", {"a": [256, 128], "b": {"x": 1, 2: "y"}}),
+        ("a: &x 1\nb: &x 2\nc: *x\n---", {"a": 1, "b": 2, "c": 2}),
+        ("a: !!str 010\nb: 010", {"a": "010", "b": 10}),
         ("<<: [{a: 1, b: 1}, {A: 2, c: 2}]\nB: 3", {"a": 1, "B": 3, "c": 2}),
     ],
 )
@@ -63,6 +72,7 @@ def test_valid_yaml(text, data):
         ("a: &a [*a]", "line 1: aliases expand past the limit"),
         ("a: 1\nb: \x07", "line 2: there is a character"),
         ("a: 1\nb: [4,096]", "line 2: the comma in '4,096'"),
+        ("# \u6d4b\u91cf\nb: [4,096]", "line 2: the comma in '4,096'"),
         ("a: {energy: 0,5 pJ}", "line 1: the comma in '0,5 pJ'"),
         ("a: {batch:8}", "space after the colon"),
         ("frozen: *.bias", "in quotes"),

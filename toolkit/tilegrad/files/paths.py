@@ -73,8 +73,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise TilegradError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if raw.startswith(b"PK\x03\x04"):
         raise TilegradError(f"{path} is an archive or a workbook, not text. Unpack it, or save the sheet as CSV.")
-    # The default threshold suits prose, and takes a comment full of symbols for a wrong encoding.
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    # The default threshold of mess suits prose, and would refuse a file for a comment full of symbols.
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=100).best()
     if decoded is None or "\0" in str(decoded):
         raise TilegradError(f"{path} is not text, or is cut short. Save it as UTF-8.")
     # A byte-order mark stands in the middle where files were joined, and old tools end a file with Ctrl-Z.
