@@ -31,7 +31,11 @@ def test_saved_forms(tmp_path, encoding, delimiter, time):
         ('m,t\n1,"1,024"\n2,0.5', ["1024", "0.5"]),
         ("Runs, V100\nBatch, 8\nm,t\n1,1.024\n2,1e-3", ["1.024", "1e-3"]),
         ("m;t\n1;1,5E-03", ["1.5E-03"]),
-        ("t\n0,5\n1,25", ["0.5", "1.25"]),
+        ("Runs, V100\nSizes, 64, 128\nm;n;t\n1;2;0,5", ["0.5"]),
+        ("Cold, warm, median, of ten\nm;t\n1;0,5\nTotal, mine", ["0.5", ""]),
+        ('"op\nkind",m,t\ngemm,1,0.5', ["0.5"]),
+        ("op; kind,m,t\ngemm,1,0.5", ["0.5"]),
+        ("t,\tm\n0.5,\t1", ["0.5"]),
         ("m,t\n", []),
     ],
 )

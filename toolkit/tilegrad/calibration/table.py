@@ -7,6 +7,7 @@ import io
 import os
 import re
 import unicodedata
+from itertools import pairwise
 from typing import TypeAlias
 
 import pandas as pd
@@ -97,20 +98,37 @@ def _parted(text: str, path: object) -> tuple[str, Rows, int]:
     for attempt in dict.fromkeys([text, before + text[len(before + mark) :] if rest else text]):
         uncommented = re.sub(r"(?m)^[ \t]*\"?#.*$", "", attempt)
         uncommented = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", uncommented)
-        splits = {delimiter: _split(uncommented, delimiter, path) for delimiter in _DELIMITERS}
-        delimiter = max(splits, key=lambda delimiter: _rows_that_fit(splits[delimiter][0]))
-        rows, open_quote_line = splits[delimiter]
-        if open_quote_line:
-            raise TilegradError(f"{path}, line {open_quote_line}: a quote is not closed. Close it or remove it.")
-        if (line := _header_line(rows)) is not None and (len(rows[line]) > 1 or line < max(rows)):
-            return delimiter, rows, line
+        if delimiter := _delimiter(uncommented, path):
+            rows = _split(uncommented, delimiter, path)
+            if (line := _header_line(rows)) is not None and len(rows[line]) > 1:
+                return delimiter, rows, line
     raise TilegradError(
         f"{path} has no header. Put column names above the figures, and part cells by commas, semicolons or tabs."
     )
 
 
-def _split(text: str, delimiter: str, path: object) -> tuple[Rows, int | None]:
-    """The rows that hold something, without the empty cells at their ends, and the line of a quote left open."""
+def _delimiter(text: str, path: object) -> str | None:
+    """Sniffed from the widest row of words right above figures, since titles, short rows and decimal commas mislead."""
+    rows = _split(re.sub(f"[{_DELIMITERS}]", ",", text), ",", path)
+    lines = text.split("\n")
+    candidates = [
+        (_has_figure(rows.get(below, [])), sum(map(bool, rows[line])), line, below)
+        for line, below in pairwise([*rows, len(lines) + 1])
+        if not _has_figure(rows[line])
+    ]
+    *_, line, below = max(candidates, default=(False, 0, 1, 1))
+    words = " ".join(lines[line - 1 : below - 1]).strip()  # a quoted name may take several lines
+    header = re.sub(r"(?<=[,;])[ \t]+", "", words)  # these tabs only align the columns
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
+    try:
+        return sniffer.sniff(header, _DELIMITERS).delimiter
+    except csv.Error:
+        return None
+
+
+def _split(text: str, delimiter: str, path: object) -> Rows:
+    """The rows that hold something, without the empty cells at their ends."""
     # The reader takes an open quote to the end without a word. It then swallows the empty row added here.
     reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
     rows, line, open_quote_line = {}, 1, None
@@ -124,11 +142,17 @@ def _split(text: str, delimiter: str, path: object) -> tuple[Rows, int | None]:
             open_quote_line, line = line if written else None, reader.line_num + 1
     except csv.Error as error:
         raise TilegradError(f"{path}, line {line}: {error}. Look for a quote that is not closed.") from None
-    return rows, open_quote_line
+    if open_quote_line:
+        raise TilegradError(f"{path}, line {open_quote_line}: a quote is not closed. Close it or remove it.")
+    return rows
 
 
 def _ungrouped(cell: str) -> str:
     return re.sub(r"[^-+\d.,]", "", cell) if _GROUPED.fullmatch(cell) else cell
+
+
+def _has_figure(cells: list[str]) -> bool:
+    return any(map(_NUMBER.fullmatch, cells))
 
 
 def _header_line(rows: Rows) -> int | None:
@@ -136,20 +160,12 @@ def _header_line(rows: Rows) -> int | None:
     header, most = None, 0
     for line, cells in rows.items():
         filled = sum(map(bool, cells))
-        if not any(_NUMBER.fullmatch(cell) for cell in cells):
+        if not _has_figure(cells):
             if filled >= most:
                 header, most = line, filled
         elif most > 1 and (filled > 2 or _NUMBER.fullmatch(cells[0])):  # "Batch, 8" may still be a title
             break
     return header
-
-
-def _rows_that_fit(rows: Rows) -> tuple[bool, int, int]:
-    """How well a delimiter explains the text: whether it parts the header, and the rows that hold a figure."""
-    header = _header_line(rows)
-    width = 0 if header is None else len(rows[header])
-    figures = [cells for cells in rows.values() if len(cells) > 1 and any(map(_NUMBER.fullmatch, cells))]
-    return (True, sum(len(cells) <= width for cells in figures), len(figures)) if width > 1 else (False, 0, 0)
 
 
 def _readings(cell: str) -> dict[str, str]:
