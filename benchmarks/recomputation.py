@@ -27,7 +27,7 @@ def measure(hardware, budget_bytes):
 
 def measure_cold(hardware, budget_bytes=None):
     """In a new process, so that no analysis gains from the costs that another has memoised."""
-    with multiprocessing.get_context("spawn").CoreSet(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(measure, (hardware, budget_bytes))
 
 

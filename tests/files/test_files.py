@@ -69,6 +69,8 @@ def test_valid_yaml(text, data):
         ("# nothing", "is empty"),
         ("a: 1\n---\nb: 2", "line 3: a second document"),
         ("a: !!python/name:len ''", "tag"),
+        ("a: &sram 1\nb: *srma", "line 2: .*srma"),
+        ('{\n\t"a": 1\n\t"b": 2\n}', "line 3: this is not valid YAML"),
         ("a: &a [*a]", "line 1: aliases expand past the limit"),
         ("a: 1\nb: \x07", "line 2: there is a character"),
         ("a: 1\nb: [4,096]", "line 2: the comma in '4,096'"),
@@ -164,3 +166,11 @@ def test_quantities(parse, text, expected):
 def test_refused_quantities(parse, value, message):
     with pytest.raises(TilegradError, match=message):
         parse(value)
+
+
+def test_an_alias_in_a_list_has_its_own_line():
+    assert parse_yaml("d: &d\n  a: 1\nx:\n  - 1\n  - *d").lines["x", "1"] == 5
+
+
+def test_rare_scalars():
+    assert parse_yaml('a: ["\\ud83d\\ude00", x!y:z, +.inf]').data == {"a": ["\U0001f600", "x!y:z", float("inf")]}

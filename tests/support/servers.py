@@ -127,13 +127,18 @@ class Traffic:
 
 
 def open_tab(page, title):
-    """Playwright's own checks before a click take many seconds in a throttled page."""
-    place = page.evaluate(
-        """title => [...document.querySelectorAll(".widget-tab .lm-TabBar-tab")]
-            .find(tab => tab.textContent === title).getBoundingClientRect().toJSON()""",
+    """One script finds the tab and presses it. A throttled page may move between two, and a locator takes seconds."""
+    page.evaluate(
+        """title => {
+            const tab = [...document.querySelectorAll(".widget-tab .lm-TabBar-tab")]
+                .find(tab => tab.textContent === title);
+            tab.scrollIntoView({block: "nearest"});
+            const box = tab.getBoundingClientRect();
+            const place = {bubbles: true, clientX: box.x + box.width / 2, clientY: box.y + box.height / 2};
+            for (const kind of ["pointerdown", "pointerup"]) tab.dispatchEvent(new PointerEvent(kind, place));
+        }""",
         title,
     )
-    page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
     return page.locator(OPEN_TAB)
 
 

@@ -7,6 +7,7 @@ import sys
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 
 import tilegrad as tg
@@ -111,11 +112,12 @@ def test_the_explorer_in_a_real_front_end(page, tmp_path, front_end):
 
 def expect_marks(page, counts):
     """In the open tab. A plain query costs a throttled page far less than a locator does."""
-    page.wait_for_function(
-        "counts => Object.entries(counts).every(([marks, count]) => document.querySelectorAll(marks).length === count)",
-        arg={f"{OPEN_TAB} {marks}": count for marks, count in counts.items()},
-        polling=500,
-    )
+    wanted = [[f"{OPEN_TAB} {marks}", count] for marks, count in counts.items()]
+    wrong = "wanted.filter(([marks, count]) => document.querySelectorAll(marks).length !== count)"
+    try:
+        page.wait_for_function(f"wanted => !{wrong}.length", arg=wanted, polling=500)
+    except PlaywrightTimeout:
+        pytest.fail(f"Not drawn: {page.evaluate(f'wanted => {wrong}', wanted)}\n{page.inner_text('.widget-tab')}")
 
 
 def expect_every_tab(page, result):

@@ -7,7 +7,8 @@ import io
 import os
 import re
 import unicodedata
-from itertools import pairwise
+from collections.abc import Callable
+from itertools import compress
 from typing import TypeAlias
 
 import pandas as pd
@@ -23,6 +24,9 @@ MAX_TABLE_COLUMNS = 1_000
 MAX_TABLE_CELLS = 2_000_000
 
 _DELIMITERS = "\t;,"  # on a tie the comma loses, as it may be a decimal mark
+_SNIFFED_LINES = 200
+_QUOTED_OR_BRACKETED = re.compile(r'(?<![^\s;,])"[^"]*+"|\([^()\n]*+\)')
+_TIME_UNIT = re.compile(r" ?[mu\u03bcn]?s$")
 _OTHER_MARK = {",": ".", ".": ","}
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?\d{1,3}(?:[_' \u2019]\d{3})+(?:[.,]\d*)?")  # 1_000, 1 000 or 1'000
@@ -52,10 +56,11 @@ def check_table_size(name: object, rows: int = 0, columns: int = 0, cells: int =
             raise TilegradError(f"{name} has {count:,} {kind}, over the limit of {limit:,}. Use a part of it.")
 
 
-def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
+def read_table(path: str | os.PathLike[str], is_read: Callable[[str], bool] = bool) -> pd.DataFrame:
     """Text cells under plain column names, indexed by line number. Numbers come back with a decimal point.
 
     Cells are parted by commas, semicolons or tabs. Blank rows, `#` comments and titles above the header are skipped.
+    A column for whose name `is_read` is false stays as it is written, and has no say in the decimal mark.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -74,15 +79,16 @@ def read_table(path: str | os.PathLike[str]) -> pd.DataFrame:
         if name and name in names[:position]:
             raise TilegradError(f"{path}, line {header_line}: the column '{name}' appears twice. Rename or remove one.")
 
-    # Files that were joined end to end repeat their header.
-    rows = {line: cells for line, cells in rows.items() if line > header_line and cells != header}
+    # Files that were joined end to end repeat their titles and header.
+    heading = {"|".join(cells).casefold() for line, cells in rows.items() if line <= header_line}
+    rows = {line: cells for line, cells in rows.items() if "|".join(cells).casefold() not in heading}
     for line, cells in rows.items():
         if len(cells) > len(names):
             raise TilegradError(
                 f"{path}, line {line}: {len(cells)} cells stand under a header of {len(names)}. "
                 f"Name every column, and quote a cell that holds {delimiter!r}."
             )
-    rows = _with_decimal_points(rows, delimiter, path)
+    rows = _with_decimal_points(rows, list(map(is_read, names)), delimiter, path)
     padded = [cells + [""] * (len(names) - len(cells)) for cells in rows.values()]
     columns = [name or f"unnamed_{position + 1}" for position, name in enumerate(names)]
     return pd.DataFrame(padded, index=pd.Index(list(rows), name="line", dtype="int64"), columns=columns, dtype=str)
@@ -92,13 +98,13 @@ def _parted(text: str, path: object) -> tuple[str, Rows, int]:
     """The delimiter, the rows that it makes, and the header's line."""
     if re.match(r'\s*(?:\[\s*)?\{\s*"', text):
         raise TilegradError(f"{path} is JSON, not a table. Save it as CSV, or pass `pandas.read_json` of it.")
-    # NumPy's savetxt writes the header as the last comment above the figures.
+    # NumPy's savetxt writes the header as a comment above the figures.
     above = re.match(r"(?:[ \t]*+(?:#.*+)?\n)*+", text)
-    before, mark, rest = (above[0].rstrip() if above else "").rpartition("#")
-    for attempt in dict.fromkeys([text, before + text[len(before + mark) :] if rest else text]):
+    marks = [found.end() for found in re.finditer(r"(?m)^[ \t]*#(?=.*[\t;,])", above[0] if above else "")]
+    for attempt in [text, *(text[: end - 1] + text[end:] for end in marks[-1:])]:
         uncommented = re.sub(r"(?m)^[ \t]*\"?#.*$", "", attempt)
         uncommented = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", uncommented)
-        if delimiter := _delimiter(uncommented, path):
+        if delimiter := _delimiter(uncommented):
             rows = _split(uncommented, delimiter, path)
             if (line := _header_line(rows)) is not None and len(rows[line]) > 1:
                 return delimiter, rows, line
@@ -107,24 +113,25 @@ def _parted(text: str, path: object) -> tuple[str, Rows, int]:
     )
 
 
-def _delimiter(text: str, path: object) -> str | None:
-    """Sniffed from the widest row of words right above figures, since titles, short rows and decimal commas mislead."""
-    rows = _split(re.sub(f"[{_DELIMITERS}]", ",", text), ",", path)
-    lines = text.split("\n")
-    candidates = [
-        (_has_figure(rows.get(below, [])), sum(map(bool, rows[line])), line, below)
-        for line, below in pairwise([*rows, len(lines) + 1])
-        if not _has_figure(rows[line])
-    ]
-    *_, line, below = max(candidates, default=(False, 0, 1, 1))
-    words = " ".join(lines[line - 1 : below - 1]).strip()  # a quoted name may take several lines
-    header = re.sub(r"(?<=[,;])[ \t]+", "", words)  # these tabs only align the columns
-    sniffer = csv.Sniffer()
-    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
-    try:
-        return sniffer.sniff(header, _DELIMITERS).delimiter
-    except csv.Error:
-        return None
+def _delimiter(text: str) -> str | None:
+    """Sniffed from the row of words that best suits the figures, since titles, notes and decimal commas mislead."""
+    top = "\n".join(re.findall(r"(?m)^.*[^\s;,].*$", text)[:_SNIFFED_LINES])
+    top = _QUOTED_OR_BRACKETED.sub(lambda found: re.sub(r"[\t;,\n]", ".", found[0]).strip('"'), top)
+    lines = re.sub(r"(?<=[,;])[ \t]+", "", top).split("\n")  # these tabs only align the columns
+    figures = [line for line in lines if _has_figure([cell.strip() for cell in re.split(f"[{_DELIMITERS}]", line)])]
+    sniffer, candidates = csv.Sniffer(), []
+    for position, line in enumerate(lines):
+        sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)
+        if line not in figures and sniffer.preferred[0] in line.strip():
+            delimiter = sniffer.sniff(line.strip().replace("'", "").replace('"', ""), _DELIMITERS).delimiter
+            names, cells = _width(line, delimiter), max((_width(row, delimiter) for row in figures), default=0)
+            candidates.append((min(names, cells), -abs(names - cells) if cells else names, position, delimiter))
+    return max(candidates)[-1] if candidates else None
+
+
+def _width(line: str, delimiter: str) -> int:
+    """A cell that holds a tab or a semicolon is more likely several."""
+    return sum(1 for cell in line.split(delimiter) if cell.strip() and not re.search(r"[\t;]", cell.strip()))
 
 
 def _split(text: str, delimiter: str, path: object) -> Rows:
@@ -170,15 +177,16 @@ def _header_line(rows: Rows) -> int | None:
 
 def _readings(cell: str) -> dict[str, str]:
     """The plain number that a cell spells, for each decimal mark under which it spells one."""
-    if not _NUMBER.fullmatch(cell):
+    number = _TIME_UNIT.sub("", cell)
+    if not _NUMBER.fullmatch(number):
         return {}
-    marks = [mark for mark, pattern in _WITH_DECIMAL_MARK.items() if pattern.fullmatch(cell)]
+    marks = [mark for mark, pattern in _WITH_DECIMAL_MARK.items() if pattern.fullmatch(number)]
     return {mark: cell.replace(_OTHER_MARK[mark], "").replace(mark, ".") for mark in marks}
 
 
-def _with_decimal_points(rows: Rows, delimiter: str, path: object) -> Rows:
+def _with_decimal_points(rows: Rows, are_read: list[bool], delimiter: str, path: object) -> Rows:
     """`1,024` has two readings. The table's other numbers settle which is meant, or it is refused."""
-    readings = {cell: _readings(cell) for cells in rows.values() for cell in cells}
+    readings = {cell: _readings(cell) for cells in rows.values() for cell in compress(cells, are_read)}
     proven = {mark for found in readings.values() if len(found) == 1 for mark in found}
 
     def plain(cell: str, line: int) -> str:
@@ -194,4 +202,7 @@ def _with_decimal_points(rows: Rows, delimiter: str, path: object) -> Rows:
             "Write numbers with one decimal mark throughout and no thousands separator."
         )
 
-    return {line: [plain(cell, line) for cell in cells] for line, cells in rows.items()}
+    return {
+        line: [plain(cell, line) if is_read else cell for cell, is_read in zip(cells, are_read, strict=False)]
+        for line, cells in rows.items()
+    }

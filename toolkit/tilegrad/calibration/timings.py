@@ -12,7 +12,7 @@ import pandas as pd
 from tilegrad.calibration.kernels import Kernel, Timing
 from tilegrad.calibration.table import check_table_size, column_name, read_table
 from tilegrad.errors import TilegradError, TilegradWarning, listing, nearest
-from tilegrad.files.schema import Spellings, fold, squeeze
+from tilegrad.files.schema import Spellings, squeeze
 from tilegrad.files.units import NUMBER, parse_count, parse_duration
 from tilegrad.graph import Shape
 
@@ -64,7 +64,7 @@ def read_timings(source: TimingSource, device: str | None = None) -> list[Timing
         name, unit = "The table", "row"
         table = _as_text(source, name)
     elif isinstance(source, str | os.PathLike):
-        table, name, unit = read_table(source), os.fsdecode(source), "line"
+        table, name, unit = read_table(source, _is_known), os.fsdecode(source), "line"
     else:
         raise TilegradError(f"Timings are the path of a CSV file or a DataFrame, not a {type(source).__name__}.")
     table = _of_device(_with_known_columns(table, name), device, name)
@@ -93,24 +93,35 @@ def _time_columns(stems: Sequence[str]) -> dict[str, str]:
     return {f"{stem}_{unit}".rstrip("_"): unit for stem in stems for unit in _UNITS}
 
 
+_TIME_COLUMNS = _time_columns(("latency", "time", *_PASSES))
+_COLUMNS = (*_TIME_COLUMNS, *_CONVOLUTION, *_TYPE_COLUMNS, *_OTHER_COLUMNS)
+
+
+def _is_known(column: str) -> bool:
+    return Spellings(_COLUMNS).meant_by(column) in _COLUMNS
+
+
 def _with_known_columns(table: pd.DataFrame, name: str) -> pd.DataFrame:
-    times = _time_columns(("latency", "time", *_PASSES))
-    known = (*times, *_CONVOLUTION, *_TYPE_COLUMNS, *_OTHER_COLUMNS)
-    columns = list(map(Spellings(known).meant_by, table.columns))
+    columns = list(map(Spellings(_COLUMNS).meant_by, table.columns))
     if repeated := [column for at, column in enumerate(columns) if column in columns[:at]]:
         raise TilegradError(f"{name} has the column {listing(repeated)} twice. Rename or remove one.")
-    if times.keys().isdisjoint(columns):
+    if _TIME_COLUMNS.keys().isdisjoint(columns):
         raise TilegradError(f"{name} has no times. Add latency_ms or latency_us; its columns are {listing(columns)}.")
     table = table.set_axis(columns, axis="columns")
-    others = [column for column in columns if column not in known and not column.startswith("unnamed")]
-    # Whole numbers may be sizes that change the kernel, such as its groups, or a known column misspelled.
-    if unread := [column for column in others if all(map(_is_whole, table[column])) and any(table[column])]:
+    others = [column for column in columns if column not in _COLUMNS and not column.startswith("unnamed")]
+    if unread := [column for column in others if all(map(_is_size_or_op, table[column])) and any(table[column])]:
         warnings.warn(f"{name}: these columns are not read: {listing(unread)}.", TilegradWarning, stacklevel=4)
-    return table[[column for column in columns if column in known]]
+    return table[[column for column in columns if column in _COLUMNS]]
 
 
-def _is_whole(cell: str) -> bool:
-    return not cell or cell.removesuffix(".0").isdecimal()
+def _is_size_or_op(cell: str) -> bool:
+    """A size, such as the kernel's groups, or an entry of a known column that is misspelled."""
+    return not cell or _as_word(cell).isdecimal() or _as_word(cell) in (*_PRODUCTS, *_ROW_WISE)
+
+
+def _as_word(cell: str) -> str:
+    """NumPy and pandas write whole numbers as 32.0 or 3.2e+01."""
+    return f"{float(cell):.15g}" if NUMBER.fullmatch(cell) and "_" not in cell else squeeze(cell)
 
 
 def _of_device(table: pd.DataFrame, device: str | None, name: str) -> pd.DataFrame:
@@ -120,6 +131,8 @@ def _of_device(table: pd.DataFrame, device: str | None, name: str) -> pd.DataFra
         return table
     squeezed = table["device"].map(squeeze)
     if device is None:
+        if squeezed.nunique() == 2 and (blank := list(squeezed.index[squeezed == ""])):
+            raise TilegradError(f"{name}: row {blank[0]} has no device. Fill it in or remove it, or give device=.")
         if squeezed.nunique() > 1:
             starts = (f"{each!r} (from row {label})" for label, each in table["device"][~squeezed.duplicated()].items())
             raise TilegradError(f"{name} has timings of {listing(starts)}. Choose one with device=.")
@@ -182,7 +195,7 @@ def _data_type(row: Mapping[str, str]) -> str:
     written = next((row[column] for column in _TYPE_COLUMNS if row.get(column)), None)
     if written is None:
         raise TilegradError("the data type is missing. Give dtype, such as fp16, or bits.")
-    name = squeeze(written).removeprefix("torch.").removesuffix(".0")
+    name = _as_word(written).removeprefix("torch.")
     if name not in _TYPES:
         raise TilegradError(f"'{written}' is not a data type. Use fp32, tf32, fp16, bf16 or int8.")
     return _TYPES[name]
@@ -200,7 +213,7 @@ def _whole(row: Mapping[str, str], column: str, default: int | None = None) -> i
 
 
 def _flag(row: Mapping[str, str], column: str) -> int:
-    written = fold(row.get(column, "")).removesuffix(".0")
+    written = _as_word(row.get(column, ""))
     if written not in _FLAGS:
         raise TilegradError(f"{column} is '{row[column]}'. Write T or N.")
     return _FLAGS[written]

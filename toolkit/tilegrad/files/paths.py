@@ -28,8 +28,7 @@ def locate(written: str | os.PathLike[str], folder: Path = Path()) -> Path:
     >>> locate("absent.yaml", Path("chips")).as_posix()
     'chips/absent.yaml'
     """
-    text = os.fsdecode(written)
-    if "\0" in text or len(text) > MAX_PATH_CHARACTERS:
+    if "\0" in (text := os.fsdecode(written)) or len(text) > MAX_PATH_CHARACTERS:
         raise TilegradError(f"{text[:60]!r} is not a path. Give the path of a file, not its content.")
     path = folder / os.path.expanduser(text)
     if os.path.exists(path):
@@ -73,9 +72,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise TilegradError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if raw.startswith(b"PK\x03\x04"):
         raise TilegradError(f"{path} is an archive or a workbook, not text. Unpack it, or save the sheet as CSV.")
-    # The default threshold of mess suits prose, and would refuse a file for a comment full of symbols.
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=100).best()
-    if decoded is None or "\0" in str(decoded):
+    # The library's measure of mess suits prose: it would refuse a comment full of symbols, or rank UTF-8 second.
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=100)
+    decoded = min(readings, key=lambda text: ("\0" in str(text), "utf_8" not in text.could_be_from_charset), default="")
+    if not readings or "\0" in str(decoded):
         raise TilegradError(f"{path} is not text, or is cut short. Save it as UTF-8.")
     # A byte-order mark stands in the middle where files were joined, and old tools end a file with Ctrl-Z.
     text = re.sub(r"\r\n?", "\n", str(decoded).replace("\ufeff", "").rstrip("\x1a"))
@@ -88,9 +88,8 @@ def _entry_like(name: str, folder: Path) -> str:
         entries = os.listdir(folder)
     except (OSError, UnicodeError):
         return name
-    wanted = _plain(name)
-    alike = [entry for entry in entries if _plain(entry).casefold() == wanted.casefold()]
-    closest = [entry for entry in alike if _plain(entry) == wanted] or alike
+    alike = [entry for entry in entries if _plain(entry).casefold() == _plain(name).casefold()]
+    closest = [entry for entry in alike if _plain(entry) == _plain(name)] or alike
     return closest[0] if len(closest) == 1 else name
 
 

@@ -30,7 +30,7 @@ MAX_ALIASED_VALUES = 200_000  # those that aliases stand for
 _CHARACTERS_PER_VALUE = 256  # a long text counts as several values, since an alias repeats all of it
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,39}")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, ".inf": inf, "-.inf": -inf, ".nan": nan}
-_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq)")
+_TAGS = {None, *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq"))}
 _COLON = "\ufdd0"  # stands in for a colon inside a word; Unicode reserves it for such use
 
 
@@ -49,8 +49,7 @@ def parse_yaml(text: str, name: str = "the text", path: Path | None = None) -> D
     try:
         return _Loader(text, name).document(path)
     except MarkedYAMLError as error:
-        line = error.problem_mark.line
-        raise TilegradError(f"{name}, line {line + 1}: {_worded(error, text.splitlines()[line:])}") from None
+        raise TilegradError(f"{name}, line {error.problem_mark.line + 1}: {_worded(error, text)}") from None
     except ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position)
         raise TilegradError(f"{name}, line {line + 1}: there is a character that YAML forbids. Remove it.") from None
@@ -58,18 +57,18 @@ def parse_yaml(text: str, name: str = "the text", path: Path | None = None) -> D
 
 def _tidied(text: str) -> str:
     """The same lines, without what is plain to a reader and an error to the parser."""
-    if re.match(r"\s*(?:[{\[]|//)", text):  # JSON: comments, and characters that are written as two halves
-        text = re.sub(r'("(?:[^"\\\n]|\\.)*+"?)|(?<![^\s,])//.*', r"\1", text)
-        text = re.sub(r"(?i)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", lambda pair: json.loads(f'"{pair[0]}"'), text)
+    if re.match(r"\s*(?:[{\[]|//)", text):  # JSON may have comments, and tabs anywhere
+        text = re.sub(r'("(?:[^"\\\n]|\\.)*+"?)|(?<![^\s,])//.*', r"\1", text).replace("\t", " ")
+    text = re.sub(r"(?i)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", lambda halves: json.loads(f'"{halves[0]}"'), text)
     text = re.sub(r"(?m)(^[ \t]++(?!#|$))|\t", lambda found: found[1] or " ", text)  # tabs that indent nothing
     # The C parser refuses `[onnx::Gemm_1]`. A word that starts with ! is a tag.
-    return re.sub(r"""(!\S+)|(?<=[^\s"'\]}]):(?=[^\s,\[\]{}])""", lambda found: found[1] or _COLON, text)
+    return re.sub(r"""(?<![^\s\[{,])(!\S+)|(?<=[^\s"'\]}]):(?=[^\s,\[\]{}])""", lambda found: found[1] or _COLON, text)
 
 
-def _worded(error: MarkedYAMLError, lines_from_there: list[str]) -> str:
+def _worded(error: MarkedYAMLError, text: str) -> str:
     if "alias" in f"{error.context} {error.problem}":
-        return "a value that starts with * is an alias, and needs an anchor above. Put a pattern in quotes: '*.bias'."
-    if lines_from_there and re.match(r" *\t", lines_from_there[0]):
+        return f"{error.problem}. An alias needs an anchor above it. Put a pattern in quotes: '*.bias'."
+    if re.match(r" *\t", "".join(text.splitlines()[error.problem_mark.line :][:1])):
         return "a tab is used for indentation. Indent with spaces."
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"this is not valid YAML: {error.problem}{context}. Check the indentation, brackets and quotes."
@@ -87,7 +86,7 @@ def _scalar(node: Any) -> Any:
         return int(text.replace("_", ""), 16 if "x" in text else 10)
     if NUMBER.fullmatch(text):
         return float(text.replace("_", ""))
-    return _WORDS.get(text.lower(), text)
+    return _WORDS.get(text.lower().replace("+.inf", ".inf"), text)
 
 
 class _Loader(Composer):
@@ -100,6 +99,7 @@ class _Loader(Composer):
         super().__init__(loader=self)
         self.text, self.name, self.warn_double_anchors = text, name, False
         self.lines: dict[Where, int] = {}
+        self.places: dict[Any, int] = {}  # each entry's line; an alias's node has only its anchor's
         self.sizes: dict[Any, int] = {}  # how many values each anchor stands for
         self.holders: dict[Any, Where] = {}  # the top-level key that each anchor is written under
         self.lenders: set[str] = set()
@@ -126,8 +126,9 @@ class _Loader(Composer):
             is_key = parent is not None and index is None
             size = (0 if is_key else 1) + len(getattr(event, "value", "")) // _CHARACTERS_PER_VALUE
         self.values += size
+        self.places[parent, index] = event.start_mark.line + 1
         self._check_limits(event, self.depth)
-        if (tag := getattr(event, "tag", None)) and not _STANDARD_TAG.fullmatch(tag):
+        if (tag := getattr(event, "tag", None)) not in _TAGS:
             raise self._error(event, f"the tag {tag} is not supported. Write a plain value.")
         node = super().compose_node(parent, index)
         if event.anchor:
@@ -147,7 +148,6 @@ class _Loader(Composer):
 
     def _value(self, node: Any, where: Where) -> Any:
         self._check_limits(node, len(where))
-        self.lines.setdefault(where, node.start_mark.line + 1)
         if node.anchor and self.holders.setdefault(node, where[:1]) != where[:1]:
             self.lenders.update(map(str, self.holders[node]))
         if isinstance(node, ScalarNode):
@@ -156,6 +156,7 @@ class _Loader(Composer):
             return self._mapping(node, where)
         for left, right in pairwise(node.value):
             self._check_comma(left, right, r"\d,0\d\d")  # [256,128] is two numbers, but [1,024] is not 1 and 24
+        self.lines |= {(*where, str(position)): self.places[node, position] for position in range(len(node.value))}
         return [self._value(item, (*where, str(position))) for position, item in enumerate(node.value)]
 
     def _mapping(self, node: Any, where: Where) -> dict[Any, Any]:

@@ -164,7 +164,7 @@ class Waits:
             if owner and owner.start_cycle <= start:
                 last = "stream", owner, "the sub-tile loop of"
             elif other and other.start_cycle < start and (last is None or other.end_cycle > last[1].end_cycle):
-                last = "order", other, "its turn at a port or in its group, after"
+                last = "order", other, "its turn at a port or in its group step, after"
         if last is None:
             return Wait("nothing", None, "nothing before it")
         return Wait(last[0], last[1], f"{last[2]} {last[1]}")

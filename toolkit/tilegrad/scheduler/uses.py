@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from tilegrad.ops.core.regions import Region, bounds, intersection
 from tilegrad.tiler import Group, GroupStep
 
-_Use = tuple[
-    int, Region | None
-]  # a group step, and the box around what its group reads from then on; None for anything
+# A group step, and the box around what its group reads from then on; None for anything.
+_Use = tuple[int, Region | None]
 
 
 class Uses:
