@@ -15,6 +15,8 @@ from tilegrad.errors import TilegradError
 _TEMPLATE = """{%- extends "voila/templates/lab/index.html.j2" -%}
 {%- block notebook_css -%}{{ super() | replace("https://", "data:text/css,") }}{%- endblock notebook_css -%}
 """
+# A busy page can miss pings for minutes. The server would then hang up, and lose what the user has just clicked.
+_PATIENT = {"websocket_ping_timeout": 0}
 
 
 def open_lab(folder: Path, options: Sequence[str]) -> None:
@@ -22,6 +24,7 @@ def open_lab(folder: Path, options: Sequence[str]) -> None:
     quick_start = copy_notebooks(folder.expanduser())[0]
     from jupyterlab.labapp import LabApp
 
+    LabApp.serverapp_config.update(_PATIENT)
     LabApp.launch_instance([str(quick_start.absolute()), *options])  # type: ignore[no-untyped-call]
 
 
@@ -36,7 +39,7 @@ def serve_explorer(options: Sequence[str]) -> None:
         page = Path(folder, "explorer.ipynb")
         page.write_text(json.dumps(notebook), encoding="utf-8")
         _install_template(Path(folder))
-        Voila.launch_instance([str(page), "--template=tilegrad", *options])
+        Voila.launch_instance([str(page), "--template=tilegrad", *options], tornado_settings=_PATIENT)
 
 
 def _install_template(folder: Path) -> None:
