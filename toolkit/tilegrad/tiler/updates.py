@@ -1,14 +1,47 @@
-"""When a new value may be written straight over the state that it replaces."""
+"""The copies that a step needs so that its outputs are stored, and its state is overwritten safely."""
 
 from __future__ import annotations
 
 from tilegrad.graph import Graph, Node, Phase
-from tilegrad.ops import OPERATORS, Builder
+from tilegrad.ops import OPERATORS, Builder, Family
 from tilegrad.tiler.views import Views
 
 
 def with_safe_updates(graph: Graph) -> Graph:
-    """Add a copy wherever a new value cannot be written straight over its state."""
+    """Add a copy for each output that no task writes, and wherever a new value cannot go straight over its state."""
+    return _with_state_copies(_with_output_copies(graph))
+
+
+def _with_output_copies(graph: Graph) -> Graph:
+    """A view costs nothing inside a step, but whoever reads an output expects all its elements, in order."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    unwritten = [
+        name for name in dict.fromkeys(graph.outputs) if graph.tensors[name].size and not _is_written(name, makers)
+    ]
+    if not unwritten:
+        return graph
+    builder, copies = Builder(graph), {}
+    following: dict[str | None, list[Node]] = {}
+    for name in unwritten:
+        maker = makers.get(name)
+        builder.begin(f"{name}/output", "Copy", maker.phase if maker else Phase.FORWARD)
+        copies[name] = builder.add("copy", graph.tensors[name]).name
+        following.setdefault(maker.name if maker else None, []).append(builder.nodes[-1])
+    # Each copy comes as early as it can, and so before any update of a state that it shows.
+    nodes = following.get(None, [])
+    for node in graph.nodes:
+        nodes += [node, *following.get(node.name, ())]
+    return builder.finish(nodes=tuple(nodes), outputs=tuple(copies.get(name, name) for name in graph.outputs))
+
+
+def _is_written(name: str, makers: dict[str, Node]) -> bool:
+    """Whether a task writes these very bytes. A reshape has those of its source."""
+    while name in makers and makers[name].op == "reshape":
+        name = makers[name].inputs[0]
+    return name in makers and OPERATORS[makers[name].op].family is not Family.VIEW
+
+
+def _with_state_copies(graph: Graph) -> Graph:
     views = Views(graph)
     made_at = {name: position for position, node in enumerate(graph.nodes) for name in node.outputs}
     last_read = {
