@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto
 
@@ -180,7 +182,7 @@ def test_nan_in_both_runs_is_reported_as_proving_nothing():
     model = Model()
     result = tg.analyze(model.load(model.node("Sqrt", model.input("x", [8]))), chip())
     verdict = tg.verify(result, {"x": -np.ones(8, np.float32)})
-    assert verdict.unproven == ("Sqrt0.0",)
+    assert (verdict.ok, verdict.unproven) == (False, ("Sqrt0.0",))
     assert "proves nothing" in verdict.message
     assert tg.verify(result, {"x": np.ones(8, np.float32)}).unproven == ()
 
@@ -188,12 +190,72 @@ def test_nan_in_both_runs_is_reported_as_proving_nothing():
 def test_a_step_too_large_is_refused_at_once():
     model = Model()
     result = tg.analyze(
-        model.load(model.node("Relu", model.input("x", [1 << 16, 1 << 16]))), chip(offchip_bytes=1 << 40)
+        model.load(model.node("Relu", model.input("x", [1 << 20, 1 << 20]))), chip(offchip_bytes=1 << 50)
     )
     start_s = time.process_time()
-    with pytest.raises(tg.TilegradError, match=r"would need about [\d.]+ GiB of memory; the limit is 4"):
+    with pytest.raises(tg.TilegradError, match=r"would need about [\d.]+ TiB of memory, and .* is free"):
         tg.verify(result)
     assert time.process_time() - start_s < 0.5
+
+
+def test_the_limit_follows_the_memory_that_is_free(monkeypatch):
+    result = two_products()  # three inputs and two results of 1 KiB each
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5 << 10))
+    with pytest.raises(tg.TilegradError, match=r"and 5(\.0+)? KiB is free"):
+        tg.verify(result)
+
+
+def test_nan_in_the_batch_proves_nothing_even_if_no_result_shows_it():
+    model = Model()
+    result = proven(model.load(model.node("Greater", model.input("x", [8]), model.input("y", [8]))), chip())
+    verdict = tg.verify(result, {"x": np.full(8, np.nan, np.float32), "y": np.ones(8, np.float32)})
+    assert (verdict.ok, verdict.unproven) == (False, ("x",))
+
+
+def test_a_plan_with_no_tasks():
+    result = two_products()
+    tables = {name: getattr(result, name)[:0] for name in ("tasks", "transfers", "accesses", "dependencies")}
+    verdict = tg.verify(replace(result, schedule=replace(result.schedule, tasks=[], transfers=[]), **tables))
+    assert not verdict.ok
+    assert verdict.message == "256 of the 256 elements of 'MatMul1.0' are never written off chip."
+
+
+def test_a_lost_write_back_that_would_have_changed_nothing():
+    """With an input of zeros the gradient is zero, so the old weight in off-chip memory equals the new one."""
+    model = Model()
+    weight = model.constant(RNG.standard_normal((8, 4)).astype(np.float32), "fc.weight")
+    step = tg.make_training(model.load(model.node("MatMul", model.input("x", [4, 8]), weight)), "mse", tg.SGD(lr=0.1))
+    result = proven(step, chip())
+    corrupt = without_transfers(result, result.transfers.tensor == step.updates["fc.weight"])
+    batch = {name: np.zeros(step.tensors[name].shape, np.float32) for name in step.inputs}
+    assert tg.verify(result, batch).ok
+    assert "not in off-chip memory at the end" in tg.verify(corrupt, batch).message
+
+
+def test_a_load_from_another_tensor_with_the_same_values():
+    result = two_products()
+    other = result.transfers.source_buffer[result.transfers.tensor == "a"].iloc[0]
+    corrupt = edited(result, "transfers", result.transfers.tensor == "b", source_buffer=other)
+    verdict = tg.verify(corrupt, dict.fromkeys("xab", np.ones((16, 16), np.float32)))
+    assert not verdict.ok
+    assert f"of 'b' uses buffer {other}, which is for 'a'" in verdict.message
+
+
+@pytest.mark.parametrize(("wiring", "ok"), [("star", False), ("shared", True)])
+def test_tasks_may_change_cores_only_if_these_share_a_memory(wiring, ok):
+    model = Model()
+    graph = model.load(model.node("MatMul", model.input("x", [64, 64]), model.input("w", [64, 64])))
+    result = proven(graph, chip(cores=2, bandwidth=1024, wiring=wiring))
+    swapped = result.tasks.assign(core=result.tasks.core.map({"core0": "core1", "core1": "core0"}))
+    assert tg.verify(replace(result, tasks=swapped)).ok == ok
+
+
+def test_a_load_over_a_link_that_goes_the_other_way():
+    model = Model()
+    result = proven(model.load(model.node("Relu", model.input("x", [8]))), chip(wiring="star"))
+    verdict = tg.verify(edited(result, "transfers", result.transfers.tensor == "x", link="core0.sram->offchip"))
+    assert not verdict.ok
+    assert "cannot get from offchip onto 'core0.sram->offchip'" in verdict.message
 
 
 def test_bad_arguments_are_refused(tmp_path):

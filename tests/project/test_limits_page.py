@@ -22,7 +22,7 @@ accelerator.assembly:AXES accelerator.assembly:MACS_PER_CYCLE accelerator.assemb
 accelerator.native.schema:NAME_CHARACTERS
 
 scheduler.scheduling:COUNT memory.packing:ARENA_BYTES tiler.pins:PINNED_TILES studies.sweeps.grids:POINTS
-checks.verify:REPLAY_BYTES checks.verify:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.storage:EXPANSION
+checks.replay.size:REPLAY_STEPS widgets.upload:UPLOAD_BYTES files.storage:EXPANSION
 results.stored_tables:TEXT_CHARACTERS studies.sweeps.store:POINT_BYTES
 """
 

@@ -16,7 +16,7 @@ from tilegrad.results.tables import COLUMNS, Tables, require_result
 _SHOWN_PER_RULE = 20
 _ROUNDING = 1 + 1e-9  # rates are floats
 _WHOLE_COLUMNS = ("start_cycle", "end_cycle", "size_bytes", "offset_bytes", "macs", "hop", "peak_bytes")
-_RATE_COLUMNS = ("peak_macs_per_cycle", "bytes_per_cycle", "capacity_bytes")
+_RATE_COLUMNS = ("compute_cycles", "peak_macs_per_cycle", "bytes_per_cycle", "capacity_bytes")
 _FLAG_COLUMNS = ("streamed", "writes", "offchip")
 _NAME_COLUMNS = ("core", "link", "memory", "task", "buffer", "transfer", "source_buffer", "target_buffer", "target")
 _SUMMARY_KEYS = ("latency_cycles", "lower_bound_cycles", "macs", "offchip_bytes", "peak_memory_bytes", "fits")
@@ -42,9 +42,9 @@ def audit(result: Tables) -> list[str]:
     require_result("audit", result)
     # A stage relies on those before it: there is no sense in joining tables whose keys are broken.
     stages = (
-        (_malformed,),
+        (malformed,),
         (_dangling,),
-        (_shared_resources, _order, _speeds, _placement, _lifetimes, _readiness, _streams, _totals),
+        (_shared_resources, _order, _speeds, _placement, _lifetimes, _readiness, _routes, _streams, _totals),
     )
     for stage in stages:
         if violations := [violation for check in stage for violation in check(result)]:
@@ -80,7 +80,8 @@ def _total(column: pd.Series[int]) -> int:
     return sum(column.tolist())  # Python's integers do not overflow
 
 
-def _malformed(result: Tables) -> Iterator[str]:
+def malformed(result: Tables) -> Iterator[str]:
+    """Missing columns, and cells that do not hold the kind of value that their column is for."""
     for key in _SUMMARY_KEYS:
         value = result.summary.get(key)
         if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
@@ -114,6 +115,10 @@ def _dangling(result: Tables) -> Iterator[str]:
     keys = {"task": tasks, "buffer": buffers, "memory": result.memories, "link": result.channels}
     for key, table in keys.items():
         yield from _report("duplicate", table[table.duplicated(key)], f"{key} {{{key}}} is listed more than once")
+    for name in ("dependencies", "accesses"):
+        table = getattr(result, name)[list(COLUMNS[name])]
+        cells = ", ".join(f"{column} {{{column}}}" for column in table.columns)
+        yield from _report("duplicate", table[table.duplicated()], f"{name} lists {cells} more than once")
     # Only the two ends of a route need a buffer; between hops there may be none.
     last_hop = transfers.groupby("transfer").hop.transform("max")
     references = (
@@ -192,6 +197,8 @@ def _speeds(result: Tables) -> Iterator[str]:
     yield from _report(
         "core speed", fast, f"{_TASK} does {{macs:,}} MACs; {{core}} does {{peak_macs_per_cycle:g}} a cycle"
     )
+    short = tasks[tasks.compute_cycles > (tasks.end_cycle - tasks.start_cycle) * _ROUNDING]
+    yield from _report("duration", short, f"{_TASK} computes for {{compute_cycles:,g}} cycles")
 
 
 def _placement(result: Tables) -> Iterator[str]:
@@ -296,6 +303,37 @@ def _with_all_targets(transfers: pd.DataFrame, result: Tables) -> pd.DataFrame:
     matched = matched[matched.freed_cycle > matched.start_cycle]
     others = matched.assign(target_buffer=matched.buffer.astype("int64"))[transfers.columns]
     return pd.concat([transfers, others])
+
+
+def _routes(result: Tables) -> Iterator[str]:
+    """A transfer carries the same bytes over each hop, between the memories that its buffers are in."""
+    transfers = result.transfers
+    if transfers.empty:
+        return
+    by_hop = transfers.groupby(["transfer", "hop"], as_index=False).size_bytes.sum()
+    by_hop["expected_hop"] = by_hop.groupby("transfer").cumcount()
+    by_hop["first_bytes"] = by_hop.groupby("transfer").size_bytes.transform("first")
+    template = "transfer {transfer} has hop {hop} where hop {expected_hop} is due"
+    yield from _report("route", by_hop[by_hop.hop != by_hop.expected_hop], template)
+    template = "transfer {transfer} moves {size_bytes:,} B over hop {hop} and {first_bytes:,} B over its first"
+    yield from _report("route", by_hop[by_hop.size_bytes != by_hop.first_bytes], template)
+
+    memory_of = result.buffers.set_index("buffer").memory.astype(str)
+    source, target = transfers.source_buffer.map(memory_of), transfers.target_buffer.map(memory_of)
+    stated_source, stated_targets = transfers.source.astype(str), transfers.target.astype(str)
+    elsewhere = source.notna() & (source != stated_source)
+    template = f"{_TRANSFER} leaves {{source}}, where buffer {{source_buffer}} is not"
+    yield from _report("route", transfers[elsewhere], template)
+    # A multicast lists its memories, and that of the buffer which it names comes first.
+    pairs = zip(stated_targets.tolist(), target.tolist(), strict=True)
+    elsewhere = target.notna() & np.array([not f"{stated}, ".startswith(f"{actual}, ") for stated, actual in pairs])
+    template = f"{_TRANSFER} goes to {{target}}, where buffer {{target_buffer}} is not"
+    yield from _report("route", transfers[elsewhere], template)
+
+    (offchip,) = result.memories.memory[result.memories.offchip.astype(bool)]
+    kind = np.select([stated_source == offchip, stated_targets == offchip], ["load", "store"], "move")
+    template = f"{_TRANSFER} from {{source}} to {{target}} is not a {{kind}}"
+    yield from _report("route", transfers[transfers.kind.astype(str) != kind], template)
 
 
 def _streams(result: Tables) -> Iterator[str]:

@@ -2,35 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
-import pandas as pd
 
 from tilegrad.arguments import checked_integer
 from tilegrad.backend.feeding import Batch, bind, micro_batches_of
-from tilegrad.checks.replay import Difference, Residence, Timetable, compare, replay, starting_values
+from tilegrad.checks.audit import malformed
+from tilegrad.checks.replay import (
+    Difference,
+    Fault,
+    Replayed,
+    Timetable,
+    compare,
+    mislabelled,
+    omissions,
+    read_timetable,
+    replay,
+    require_room,
+    starting_values,
+    unreachable,
+)
 from tilegrad.errors import TilegradError, listing
-from tilegrad.formatting import format_bytes
-from tilegrad.graph import Array, Graph
+from tilegrad.graph import Array, Graph, is_float
 from tilegrad.results.tables import Tables, require_result
 from tilegrad.scheduler import Schedule
 from tilegrad.training import micro_batch_name
 
-MAX_REPLAY_BYTES = 4 << 30
-MAX_REPLAY_STEPS = 5_000_000
-
 
 @dataclass(frozen=True)
 class Verification:
-    """`max_error` is the largest difference in any stored tensor, as a share of that tensor's largest value."""
+    """`max_error` is the largest difference in any stored tensor, as a share of that tensor's largest value.
+
+    It is infinite for a plan that is incomplete or cannot be run.
+    """
 
     ok: bool
     max_error: float
-    task: int | None  # the first that differs
+    task: int | None  # the first that differs, if the fault lies with a task
     message: str
-    unproven: tuple[str, ...] = ()  # tensors with NaN in both runs
+    unproven: tuple[str, ...] = ()  # tensors with NaN in the batch or in both runs
 
     def __bool__(self) -> bool:
         return self.ok
@@ -42,7 +55,8 @@ class Verification:
 def verify(result: Tables, batch: Batch | Sequence[Batch] | None = None, *, seed: int = 0) -> Verification:
     """Run the schedule itself and compare every tensor that it stores with the untiled graph.
 
-    Inputs and weights that are not given or stored get seeded values.
+    It is `ok` only if every element of every output and state is written off chip, by cores that its data can reach,
+    and none is NaN. Inputs and weights that are not given or stored get seeded values.
 
     >>> import tilegrad as tg
     >>> tg.verify(tg.analyze(tg.load_workload("mlp"), tg.load_accelerator("edge_npu"))).ok
@@ -50,21 +64,48 @@ def verify(result: Tables, batch: Batch | Sequence[Batch] | None = None, *, seed
     """
     schedule = _runnable(result)
     seed = checked_integer("seed", seed, 0)
-    values = starting_values(schedule.tiling, _checked_batch(result, schedule.tiling.graph, batch), seed)
-    timing = _timing(result)
-    replayed = replay(schedule, timing, values)
+    if cell := next(malformed(result), None):
+        return Verification(False, np.inf, None, f"The tables are {cell}.")
+    require_room(result, schedule)
+    given = _checked_batch(result, schedule.tiling.graph, batch)
+    timetable = read_timetable(result)
+    if fault := next(chain(mislabelled(result, schedule, timetable), unreachable(schedule, timetable)), None):
+        return _failure(fault, schedule, timetable)
+
+    values = starting_values(schedule.tiling, given, seed)
+    replayed = replay(schedule, timetable, values)
     differences = list(compare(schedule, replayed, values))
     max_error = max((each.error for each in differences), default=0.0)
     if wrong := [each for each in differences if each.error > each.allowed]:
-        first = min(wrong, key=lambda each: _when(each, timing, replayed.disturbed))
-        task, core = first.task, schedule.tiling.accelerator.cores[first.task.tile.core]
-        fault = _fault(first, replayed.disturbed)
-        message = f"Task {task.tile.task} ({task.group.main.source} on {core.name}) {fault}, in '{first.tensor}'."
-        return Verification(False, max_error, task.tile.task, message)
+        first = min(wrong, key=lambda each: _when(each, timetable, replayed.disturbed))
+        fault = Fault(f"{_fault(first, replayed.disturbed)}, in '{first.tensor}'", first.task.tile.task)
+        return _failure(fault, schedule, timetable, max_error)
+    if fault := next(chain(_unwritten(schedule, replayed), omissions(result, schedule, timetable)), None):
+        return _failure(fault, schedule, timetable)
+
+    with_nan = [name for name, array in given.items() if is_float(array.dtype) and np.isnan(array).any()]
+    if unproven := list(dict.fromkeys([*with_nan, *(each.tensor for each in differences if each.unproven)])):
+        message = f"Both runs have NaN in {listing(unproven, 3)}, which proves nothing. Try another batch."
+        return Verification(False, max_error, None, message, tuple(unproven))
     message = f"All {len(schedule.tasks):,} tasks match the untiled run; the largest error is {max_error:.2g}."
-    if unproven := list(dict.fromkeys(each.tensor for each in differences if each.unproven)):
-        message += f" Both runs have NaN in {listing(unproven, 3)}, which proves nothing there; try another batch."
-    return Verification(True, max_error, None, message, tuple(unproven))
+    return Verification(True, max_error, None, message)
+
+
+def _failure(fault: Fault, schedule: Schedule, timetable: Timetable, max_error: float = np.inf) -> Verification:
+    if fault.task is None:
+        return Verification(False, max_error, None, f"{fault.text}.")
+    task = next(task for task in schedule.tasks if task.tile.task == fault.task)
+    run = timetable.tasks.get(fault.task)
+    core = run.core if run else schedule.tiling.accelerator.cores[task.tile.core].name
+    message = f"Task {fault.task} ({task.group.main.source} on {core}) {fault.text}."
+    return Verification(False, max_error, fault.task, message)
+
+
+def _unwritten(schedule: Schedule, replayed: Replayed) -> Iterator[Fault]:
+    for name in replayed.arrived:
+        tensor = schedule.tiling.graph.tensors[name]
+        if missing := tensor.size - int(replayed.has_arrived(name, tensor.shape).sum()):
+            yield Fault(f"{missing:,} of the {tensor.size:,} elements of '{name}' are never written off chip")
 
 
 def _fault(difference: Difference, disturbed: set[int]) -> str:
@@ -77,10 +118,10 @@ def _fault(difference: Difference, disturbed: set[int]) -> str:
     return f"is off by {difference.error:.3g}"
 
 
-def _when(difference: Difference, timing: Timetable, disturbed: set[int]) -> tuple[bool, float, int]:
+def _when(difference: Difference, timetable: Timetable, disturbed: set[int]) -> tuple[bool, float, int]:
     """A task that reads the wrong bytes goes wrong as it starts; a disturbed one, just before it ends."""
     number = difference.task.tile.task
-    start_cycle, end_cycle = timing.tasks.get(number, (-1, -1))
+    _, start_cycle, end_cycle = timetable.tasks.get(number, ("", -1, -1))
     return difference.lost, end_cycle - 0.5 if number in disturbed else start_cycle, number
 
 
@@ -90,20 +131,6 @@ def _runnable(result: Tables) -> Schedule:
     if not isinstance(schedule, Schedule):
         raise TilegradError(
             "A result read from a file has its tables but no graph. Analyse the step again to verify it."
-        )
-    tensors = schedule.tiling.graph.tensors.values()
-    # The arenas, what the tasks wrote, and the addresses and float64 copies of a few tensors at a time.
-    needed_bytes = int(result.memories.peak_bytes.sum()) + 64 * max((tensor.size for tensor in tensors), default=0)
-    needed_bytes += sum(tensor.size_bytes for tensor in tensors if tensor.name not in schedule.tiling.views.nodes)
-    if needed_bytes > MAX_REPLAY_BYTES:
-        raise TilegradError(
-            f"Replaying {result.title} would need about {format_bytes(needed_bytes)} of memory; the limit is "
-            f"{format_bytes(MAX_REPLAY_BYTES)}. Verify a smaller batch or fewer layers."
-        )
-    if (steps := sum(task.blocking.steps for task in schedule.tasks)) > MAX_REPLAY_STEPS:
-        raise TilegradError(
-            f"Replaying {result.title} would run {steps:,} sub-tiles; the limit is {MAX_REPLAY_STEPS:,}. "
-            "Verify a smaller batch or fewer layers."
         )
     return schedule
 
@@ -131,13 +158,3 @@ def _checked_batch(result: Tables, graph: Graph, batch: Batch | Sequence[Batch] 
             key = name if name in graph.tensors else micro_batch_name(name, number)
             given[key] = array.astype(step.tensors[name].dtype)
     return given
-
-
-def _timing(result: Tables) -> Timetable:
-    def spans(table: pd.DataFrame, key: str) -> dict[int, tuple[int, int]]:
-        joined = table.groupby(key).agg({"start_cycle": "min", "end_cycle": "max"})
-        return dict(zip(joined.index.tolist(), map(tuple, joined.to_numpy().tolist()), strict=True))
-
-    rows = result.buffers[["buffer", *Residence._fields]].itertuples(index=False)
-    placements = {buffer: Residence(*place) for buffer, *place in rows}
-    return Timetable(spans(result.tasks, "task"), spans(result.transfers, "transfer"), placements)

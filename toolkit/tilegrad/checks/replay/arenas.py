@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilegrad.checks.replay.timetable import Residence
 from tilegrad.graph import Array, DType
-from tilegrad.ops.core.regions import Region, indices
+from tilegrad.ops.core.regions import Region, Span, indices, span_of, volume
 from tilegrad.scheduler import Piece
 
 POISON = 0xFF  # NaN in every float type, and -1 in the signed integers
@@ -16,12 +17,23 @@ NOWHERE = 0  # the address of elements that a task was not given; it always hold
 _CELL_BYTES = 16
 
 
-class Residence(NamedTuple):
-    memory: str
-    offset_bytes: int
-    size_bytes: int
-    start_cycle: int
-    end_cycle: int
+class Cells(NamedTuple):
+    """The elements of a piece, where they lie in an arena."""
+
+    buffer: Array  # a view of the arena, in the shape of the buffer's region
+    index: tuple[slice, ...] | tuple[Array, ...]
+
+    def read(self) -> Array:
+        return np.array(self.buffer[self.index])
+
+    def write(self, values: Array) -> None:
+        self.buffer[self.index] = values
+
+    def spoil(self) -> None:
+        self.write(poisoned((), self.buffer.dtype))
+
+    def hold(self, values: Array) -> bool:
+        return bool(same_bits(np.asarray(self.buffer[self.index]), values).all())
 
 
 class Arenas:
@@ -33,45 +45,68 @@ class Arenas:
             heights[each.memory] = max(heights.get(each.memory, 0), each.offset_bytes + each.size_bytes)
         self._bases, top = {}, _CELL_BYTES * (len(immediates) + 1)
         for memory, height in heights.items():
-            self._bases[memory], top = top, top + height
+            self._bases[memory], top = top, top + height + -height % _CELL_BYTES
         self.bytes = np.full(top + _CELL_BYTES, POISON, np.uint8)
         self._typed: dict[DType, Array] = {}
         for name, value in immediates.items():
-            self.write(np.full(value.shape, self.immediates[name]), value)
+            self._elements(value.dtype)[np.full(value.shape, self.immediates[name])] = value
 
     def span(self, buffer: int) -> slice:
         placement = self.placements[buffer]
         start = self._bases[placement.memory] + placement.offset_bytes
         return slice(start, start + placement.size_bytes)
 
+    def cells(self, piece: Piece, dtype: DType) -> Cells:
+        """A buffer that is too small, or has no place, gives poison and keeps nothing."""
+        shape, inside = _layout(piece)
+        if (start := self._start(piece, dtype)) is None:
+            return Cells(poisoned(shape, dtype), selection(inside))
+        return Cells(np.ndarray(shape, dtype, self.bytes, start), selection(inside))
+
     def addresses(self, piece: Piece, dtype: DType) -> Array:
-        """Where each element of a piece is. Those outside a buffer that is too small, or has no place, are nowhere."""
-        held: Region | None = piece.buffer.region
-        assert held is not None
-        flat = np.zeros((), np.int64)
-        for span, inside in zip(held, piece.region, strict=True):
-            flat = flat[..., None] * len(span) + np.searchsorted(indices(span), indices(inside))
-        if piece.buffer.number not in self.placements:
-            return np.full(flat.shape, NOWHERE)
-        place = self.span(piece.buffer.number)
-        found = place.start + flat * dtype.itemsize
-        return np.where(found + dtype.itemsize <= place.stop, found, NOWHERE)
+        """Where each element of a piece is. Those of a buffer that is too small, or has no place, are nowhere."""
+        shape, inside = _layout(piece)
+        if (start := self._start(piece, dtype)) is None:
+            return np.full(tuple(map(len, inside)), NOWHERE)
+        found, stride = np.asarray(start, np.int64), dtype.itemsize
+        for size, span in zip(reversed(shape), reversed(inside), strict=True):
+            found = np.add.outer(indices(span) * stride, found)
+            stride *= size
+        return found
 
     def read(self, addresses: Array, dtype: DType) -> Array:
         return np.asarray(self._elements(dtype)[addresses])
 
-    def write(self, addresses: Array, values: Array) -> None:
-        self._elements(values.dtype)[addresses] = values
-        self.bytes[:_CELL_BYTES] = POISON
-
-    def spoil(self, addresses: Array, dtype: DType) -> None:
-        self.write(addresses, poisoned(addresses.shape, dtype))
+    def _start(self, piece: Piece, dtype: DType) -> int | None:
+        assert piece.buffer.region is not None
+        place = self.placements.get(piece.buffer.number)
+        if place is None or place.size_bytes < volume(piece.buffer.region) * dtype.itemsize:
+            return None
+        return self._bases[place.memory] + place.offset_bytes
 
     def _elements(self, dtype: DType) -> Array:
         """The element of this type that starts at each byte."""
         if dtype not in self._typed:
             self._typed[dtype] = np.ndarray((len(self.bytes) - _CELL_BYTES + 1,), dtype, self.bytes, strides=(1,))
         return self._typed[dtype]
+
+
+def _layout(piece: Piece) -> tuple[tuple[int, ...], Region]:
+    """The shape of a piece's buffer, and the piece's positions in it."""
+    held = piece.buffer.region
+    assert held is not None
+    return tuple(map(len, held)), positions_in(held, piece.region)
+
+
+def positions_in(held: Region, inside: Region) -> Region:
+    """Where the elements of `inside` are in an array of those of `held`."""
+    return tuple(map(_positions, held, inside))
+
+
+def _positions(held: Span, inside: Span) -> Span:
+    if isinstance(held, range) and isinstance(inside, range) and held.step == 1:
+        return range(inside.start - held.start, inside.stop - held.start, inside.step)
+    return span_of(np.searchsorted(indices(held), indices(inside)))
 
 
 def poisoned(shape: tuple[int, ...], dtype: DType) -> Array:

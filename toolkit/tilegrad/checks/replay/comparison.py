@@ -6,12 +6,13 @@ task that made it and not at all those after, and rounding is not amplified by a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tilegrad.backend.rounding import rounded
+from tilegrad.backend.rounding import rounded, widened
+from tilegrad.cancelling import stop_if_cancelled
 from tilegrad.checks.replay.arenas import same_bits, selection
 from tilegrad.checks.replay.arithmetic import exactly
 from tilegrad.checks.replay.events import Replayed
@@ -35,7 +36,8 @@ class Difference(NamedTuple):
     unproven: bool = False  # the untiled value is NaN too
 
 
-def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array]) -> Iterator[Difference]:
+def compare(schedule: Schedule, replayed: Replayed, known: dict[str, Array]) -> Iterator[Difference]:
+    """`known` starts as the tensors that no node makes. It and `replayed.written` are used up, to free their memory."""
     graph = schedule.tiling.graph
     writers: dict[str, list[tuple[Task, int]]] = {}
     for task in schedule.tasks:
@@ -44,8 +46,8 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
     merges = (task.group for task in schedule.tasks if task.group.main.op == "merge_partials")
     partials = {group.main.outputs[0]: group.reads[0] for group in merges}
     last_use = {name: position for position, node in enumerate(graph.nodes) for name in node.inputs}
-    known = dict(values)
     for position, node in enumerate(graph.nodes):
+        stop_if_cancelled()
         operator, outputs = OPERATORS[node.op], [graph.tensors[name] for name in node.outputs]
         tile = operator.whole_tile(node.attrs, [graph.tensors[name] for name in node.inputs], outputs)
         arrays = [known[name] for name in node.inputs]
@@ -54,16 +56,16 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
             known[tensor.name] = expected = rounded(result, tensor.dtype)
             if tensor.name not in writers:
                 continue
-            actual = replayed.written.get(tensor.name)
+            actual = replayed.written.pop(tensor.name, None)
             slabs = replayed.written.get(partials.get(tensor.name, ""))
             errors = _errors(actual, expected, slabs)
-            final = replayed.final.get(tensor.name, actual)
+            at_home = _at_home(replayed, tensor.name, actual)
             allowed = _allowed(tensor.dtype)
             for task, at in writers[tensor.name]:
                 where = selection(task.writes[at].region)
-                lost = actual is not None and final is not None and not np.all(same_bits(final, actual)[where])
+                lost = at_home is not None and not np.all(at_home[where])
                 unproven = is_float(tensor.dtype) and bool(np.isnan(expected[where]).any())
-                error = np.inf if lost else float(np.max(errors[where]))
+                error = np.inf if lost else float(np.max(errors[where], initial=0))
                 yield Difference(task, tensor.name, error, allowed, lost, unproven)
             if slabs is not None and (errors > allowed).any():
                 for task, at in writers[partials[tensor.name]]:
@@ -71,10 +73,19 @@ def compare(schedule: Schedule, replayed: Replayed, values: Mapping[str, Array])
                     if is_float(slabs.dtype) and np.isnan(slabs[selection(piece.region)]).any():
                         yield Difference(task, piece.tensor, np.inf, allowed)
             if actual is not None:
-                known[tensor.name] = np.where(errors > allowed, expected, actual)
-        for name in node.inputs:
-            if last_use[name] == position:
+                wrong = errors > allowed
+                known[tensor.name] = np.where(wrong, expected, actual) if wrong.any() else actual
+        for name in (*node.inputs, *node.outputs):
+            if last_use.get(name, position) == position:
                 known.pop(name, None)
+
+
+def _at_home(replayed: Replayed, name: str, actual: Array | None) -> Array | None:
+    """Which elements of a result were written off chip and are still there. None for any other tensor."""
+    if actual is None or name not in replayed.arrived:
+        return None
+    arrived = replayed.has_arrived(name, actual.shape)
+    return np.asarray(arrived & same_bits(replayed.final[name], actual)) if name in replayed.final else arrived
 
 
 def _allowed(dtype: DType) -> float:
@@ -89,13 +100,22 @@ def _allowed(dtype: DType) -> float:
 def _errors(actual: Array | None, expected: Array, slabs: Array | None) -> Array:
     if actual is None:
         return np.full(expected.shape, np.inf)
+    errors, differs = np.zeros(expected.shape), ~same_bits(actual, expected)
+    if not differs.any():
+        return errors
     if not is_float(expected.dtype):
-        return np.where(same_bits(actual, expected), 0.0, np.inf)
+        return np.where(differs, np.inf, 0.0)
+    # Partial sums are rounded at their own size, which may be far above that of their total.
+    smallest_normal = 2.0 ** (-14 if expected.dtype == np.float16 else -126)
+    scale = max(_largest(expected), 0.0 if slabs is None else _largest(slabs), smallest_normal)
     with np.errstate(all="ignore"):
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        # Partial sums are rounded at their own size, which may be far above that of their total.
-        sizes = np.abs(wanted if slabs is None else np.append(wanted, slabs.astype(np.float64)))
-        smallest_normal = 2.0 ** (-14 if expected.dtype == np.float16 else -126)
-        scale = max(float(sizes[np.isfinite(sizes)].max(initial=0)), smallest_normal)
+        got, wanted = actual[differs].astype(np.float64), expected[differs].astype(np.float64)
         equal = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
-        return np.where(equal, 0.0, np.nan_to_num(np.abs(got - wanted) / scale, nan=np.inf, posinf=np.inf))
+        errors[differs] = np.where(equal, 0.0, np.nan_to_num(np.abs(got - wanted) / scale, nan=np.inf, posinf=np.inf))
+    return errors
+
+
+def _largest(values: Array) -> float:
+    """The largest finite magnitude."""
+    sizes = np.abs(widened(values))
+    return float(np.max(sizes, where=np.isfinite(sizes), initial=0))

@@ -6,7 +6,7 @@ anything that it was using has changed by the end, so do its results.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -14,113 +14,125 @@ from typing import NamedTuple
 import numpy as np
 
 from tilegrad.cancelling import stop_if_cancelled
-from tilegrad.checks.replay.arenas import POISON, Arenas, Residence, poisoned, same_bits, selection
+from tilegrad.checks.replay.arenas import POISON, Arenas, Cells, poisoned, selection
 from tilegrad.checks.replay.tasks import TaskRun
+from tilegrad.checks.replay.timetable import Move, Timetable, stated_buffers
 from tilegrad.errors import TilegradError
-from tilegrad.graph import Array, DType, is_float
+from tilegrad.graph import Array, DType, Graph, is_float
 from tilegrad.ops.core.regions import Region, whole
 from tilegrad.scheduler import Piece, Schedule, Task, Transfer
 
 _END, _FREE, _START = range(3)  # the order of events within a cycle
 
 
-class Timetable(NamedTuple):
-    """The plan to play, by the numbers of its tasks, transfers and buffers. What is missing does not happen."""
-
-    tasks: Mapping[int, tuple[int, int]]
-    transfers: Mapping[int, tuple[int, int]]
-    buffers: Mapping[int, Residence]
-
-
 @dataclass
 class Replayed:
     written: dict[str, Array] = field(default_factory=dict)  # what the tasks wrote, by stored tensor
     final: dict[str, Array] = field(default_factory=dict)  # what off-chip memory holds of the results at the end
+    # For each output and new state value of the graph, the regions that were written to its place off chip.
+    arrived: dict[str, list[Region]] = field(default_factory=dict)
     disturbed: set[int] = field(default_factory=set)  # tasks that began well, but lost a buffer while they ran
+
+    def has_arrived(self, name: str, shape: tuple[int, ...]) -> Array:
+        mask = np.zeros(shape, np.bool_)
+        for region in self.arrived[name]:
+            mask[selection(region)] = True
+        return mask
 
 
 class _Held(NamedTuple):
-    addresses: Array
+    cells: Cells
     values: Array
 
+    def is_intact(self) -> bool:
+        return self.cells.hold(self.values)
 
-def replay(schedule: Schedule, timing: Timetable, values: Mapping[str, Array]) -> Replayed:
+
+def replay(schedule: Schedule, timetable: Timetable, values: Mapping[str, Array]) -> Replayed:
     """`values` holds every tensor that no node makes."""
-    return _Player(schedule, timing, values).play()
+    return _Player(schedule, timetable, values).play()
+
+
+def _result_homes(graph: Graph) -> dict[str, str]:
+    """Each tensor that the step must write off chip, and the tensor in whose place. A reshape is the same bytes."""
+    reshaped = {node.outputs[0]: node.inputs[0] for node in graph.nodes if node.op == "reshape"}
+    homes = {}
+    for name in graph.outputs:
+        stored = name
+        while stored in reshaped:
+            stored = reshaped[stored]
+        homes[stored] = stored
+    homes |= {new: state for state, new in graph.updates.items()}
+    return {name: home for name, home in homes.items() if graph.tensors[name].size}
 
 
 def _has_nan(values: Array) -> bool:
     return is_float(values.dtype) and bool(np.isnan(values).any())
 
 
-def _streamed_piece(transfer: Transfer) -> tuple[int, str, Region]:
-    """The buffer, tensor and region at a stream's far end from its staging buffer, which has no region."""
-    source = transfer.source
-    buffer = transfer.targets[0] if source.buffer.region is None else source.buffer
-    return buffer.number, source.tensor, source.region
-
-
 class _Player:
-    def __init__(self, schedule: Schedule, timing: Timetable, values: Mapping[str, Array]) -> None:
-        self.schedule, self.timing, self.views = schedule, timing, schedule.tiling.views
-        self.arenas = Arenas(timing.buffers, {name: values[name] for name in sorted(self.views.immediates)})
-        self.replayed = Replayed()
+    def __init__(self, schedule: Schedule, timetable: Timetable, values: Mapping[str, Array]) -> None:
+        self.schedule, self.timetable, self.views = schedule, timetable, schedule.tiling.views
+        self.arenas = Arenas(timetable.buffers, {name: values[name] for name in sorted(self.views.immediates)})
         offchip = schedule.tiling.accelerator.offchip.name
-        self.offchip = {buffer.tensor: buffer for buffer in schedule.buffers if buffer.memory == offchip}
-        for name in self.offchip.keys() & values.keys():
-            self.arenas.write(self._offchip_addresses(name), values[name])
-        self.lost_streams = {
-            _streamed_piece(transfer)
-            for number, transfer in enumerate(schedule.transfers)
-            if transfer.task is not None and number not in timing.transfers
-        }
-        self.finishers: dict[object, Callable[[], None]] = {}
+        buffers = (schedule.buffers[number] for number, place in timetable.buffers.items() if place.memory == offchip)
+        self.offchip = {buffer.tensor: buffer for buffer in buffers if buffer.region is not None}
+        for name, value in values.items():
+            if name in self.offchip and timetable.buffers[self.offchip[name].number].start_cycle == 0:
+                self._offchip_cells(name).write(value)
+        self.homes = _result_homes(schedule.tiling.graph)
+        self.replayed = Replayed(arrived={name: [] for name in self.homes})
+        self.finishers: dict[int, Callable[[], None]] = {}
 
     def play(self) -> Replayed:
         events: list[tuple[int, int, Callable[[], None]]] = []
 
-        def add(key: object, times: tuple[int, int], start: Callable[[], Callable[[], None]]) -> None:
-            events.append((times[0], _START, lambda: self.finishers.update({key: start()})))
-            events.append((max(times[1], times[0] + 1), _END, lambda: self.finishers.pop(key)()))
+        def add(start_cycle: int, end_cycle: int, start: Callable[[], Callable[[], None]]) -> None:
+            key = len(events)
+            events.append((start_cycle, _START, lambda: self.finishers.update({key: start()})))
+            events.append((max(end_cycle, start_cycle + 1), _END, lambda: self.finishers.pop(key)()))
 
         for task in self.schedule.tasks:
-            if task.tile.task in self.timing.tasks:
-                add(task, self.timing.tasks[task.tile.task], partial(self._start_task, task))
+            if run := self.timetable.tasks.get(task.tile.task):
+                add(run.start_cycle, run.end_cycle, partial(self._start_task, task))
         for number, transfer in enumerate(self.schedule.transfers):
-            if transfer.task is None and number in self.timing.transfers:
-                add(transfer, self.timing.transfers[number], partial(self._start_transfer, transfer))
-        last_cycle = max((cycle for cycle, _, _ in events), default=0)
-        for number, placement in self.timing.buffers.items():
-            if placement.end_cycle < last_cycle:
-                events.append((placement.end_cycle, _FREE, partial(self._free, number)))
+            if (move := self.timetable.transfers.get(number)) and not move.ends.streamed:
+                add(move.start_cycle, move.end_cycle, partial(self._start_transfer, transfer, move))
+        events += [(cycle, _FREE, partial(self._wipe, number)) for cycle, number in self._frees()]
         for _, _, action in sorted(events, key=lambda event: event[:2]):
             stop_if_cancelled()
             action()
-        self._read_final_values()
+        for name, home in self.homes.items():
+            if home in self.offchip:
+                self.replayed.final[name] = self._offchip_cells(home).buffer
         return self.replayed
 
-    def _read_final_values(self) -> None:
-        graph = self.schedule.tiling.graph
-        homes = {root: root for name in graph.outputs for root in self.views.stored(name) if root not in graph.updates}
-        for name, home in (homes | {new: state for state, new in graph.updates.items()}).items():
-            if name in self.replayed.written:
-                self.replayed.final[name] = self.arenas.read(self._offchip_addresses(home), self._dtype(name))
+    def _frees(self) -> Iterator[tuple[int, int]]:
+        """When each buffer loses its contents. One that hands its bytes straight to another does not."""
+        places, last_cycle = self.timetable.buffers, self.timetable.last_cycle
+        taken_over = {
+            old.number: place.start_cycle
+            for number, place in places.items()
+            if (old := self.schedule.buffers[number].inherits) is not None
+        }
+        for number, place in places.items():
+            if place.end_cycle < taken_over.get(number, last_cycle):
+                yield place.end_cycle, number
 
-    def _free(self, buffer: int) -> None:
-        if not self.schedule.buffers[buffer].handed_over:
-            self.arenas.bytes[self.arenas.span(buffer)] = POISON
+    def _wipe(self, buffer: int) -> None:
+        self.arenas.bytes[self.arenas.span(buffer)] = POISON
 
-    def _start_transfer(self, transfer: Transfer) -> Callable[[], None]:
-        dtype = self._dtype(transfer.source.tensor)
-        source = self._hold(self.arenas.addresses(transfer.source, dtype), dtype)
-        targets = [self.arenas.addresses(transfer.source._replace(buffer=each), dtype) for each in transfer.targets]
-        for addresses in targets:
-            self.arenas.spoil(addresses, dtype)
+    def _start_transfer(self, transfer: Transfer, move: Move) -> Callable[[], None]:
+        source_buffer, target_buffers = stated_buffers(self.schedule, transfer, move)
+        source = self._hold(transfer.source._replace(buffer=source_buffer))
+        targets = [transfer.source._replace(buffer=buffer) for buffer in target_buffers]
+        for target in targets:
+            self._cells(target).spoil()
 
         def finish() -> None:
-            values = source.values if self._is_intact(source) else poisoned(source.values.shape, dtype)
-            for addresses in targets:
-                self.arenas.write(addresses, values)
+            values = source.values if source.is_intact() else poisoned(source.values.shape, source.values.dtype)
+            for target in targets:
+                self._deliver(target, values)
 
         return finish
 
@@ -128,29 +140,29 @@ class _Player:
         arenas = self.arenas
         staging = [buffer.number for buffer in task.staging if buffer.number in arenas.placements]
         for number in staging:
-            arenas.bytes[arenas.span(number)] = POISON
+            self._wipe(number)
         try:
-            TaskRun(task, self.views, arenas, self._is_delivered).run()
+            TaskRun(task, self.views, arenas).run()
             failed = False
         except (TilegradError, IndexError):  # poison where a kernel wants an index
             failed = True
-        results = [self._hold_piece(piece) for piece in task.writes]
+        results = [self._hold(piece) for piece in task.writes]
         # A task's loads, arithmetic and stores overlap, so all its staging is in use until it ends: each is marked.
         for number in staging:
             arenas.bytes[arenas.span(number)] = number % POISON
         for result in results:
-            arenas.spoil(result.addresses, result.values.dtype)
+            result.cells.spoil()
         # Held after its own writes, as a task may write over an input.
-        used = [self._hold_piece(piece) for pieces in task.reads for piece in pieces]
+        used = [self._hold(piece) for pieces in task.reads for piece in pieces]
 
         def finish() -> None:
             marked = all((arenas.bytes[arenas.span(number)] == number % POISON).all() for number in staging)
-            intact = marked and all(map(self._is_intact, used))
+            intact = marked and all(held.is_intact() for held in used)
             if not (intact or failed or any(_has_nan(result.values) for result in results)):
                 self.replayed.disturbed.add(task.tile.task)
-            for piece, (addresses, values) in zip(task.writes, results, strict=True):
+            for piece, (_, values) in zip(task.writes, results, strict=True):
                 kept = values if intact and not failed else poisoned(values.shape, values.dtype)
-                arenas.write(addresses, kept)
+                self._deliver(piece, kept)
                 tensor = self.views.tensors[piece.tensor]
                 if piece.tensor not in self.replayed.written:
                     self.replayed.written[piece.tensor] = poisoned(tensor.shape, tensor.dtype)
@@ -158,22 +170,21 @@ class _Player:
 
         return finish
 
-    def _is_delivered(self, piece: Piece) -> bool:
-        return (piece.buffer.number, piece.tensor, piece.region) not in self.lost_streams
+    def _deliver(self, piece: Piece, values: Array) -> None:
+        self._cells(piece).write(values)
+        home = self.offchip.get(self.homes[piece.tensor]) if piece.tensor in self.homes else None
+        if home is not None and home.number == piece.buffer.number:
+            self.replayed.arrived[piece.tensor].append(piece.region)
 
-    def _hold(self, addresses: Array, dtype: DType) -> _Held:
-        return _Held(addresses, self.arenas.read(addresses, dtype))
+    def _hold(self, piece: Piece) -> _Held:
+        cells = self._cells(piece)
+        return _Held(cells, cells.read())
 
-    def _hold_piece(self, piece: Piece) -> _Held:
-        dtype = self._dtype(piece.tensor)
-        return self._hold(self.arenas.addresses(piece, dtype), dtype)
+    def _cells(self, piece: Piece) -> Cells:
+        return self.arenas.cells(piece, self._dtype(piece.tensor))
 
-    def _is_intact(self, held: _Held) -> bool:
-        return bool(same_bits(self.arenas.read(held.addresses, held.values.dtype), held.values).all())
-
-    def _offchip_addresses(self, name: str) -> Array:
-        tensor = self.views.tensors[name]
-        return self.arenas.addresses(Piece(self.offchip[name], name, whole(tensor.shape)), tensor.dtype)
+    def _offchip_cells(self, name: str) -> Cells:
+        return self._cells(Piece(self.offchip[name], name, whole(self.views.tensors[name].shape)))
 
     def _dtype(self, name: str) -> DType:
         return self.views.tensors[name].dtype

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from tilegrad.backend.rounding import rounded
-from tilegrad.checks.replay.arenas import NOWHERE, Arenas, poisoned, selection
+from tilegrad.checks.replay.arenas import Arenas, poisoned, positions_in, selection
 from tilegrad.checks.replay.arithmetic import exactly
 from tilegrad.graph import Array, Node, Tensor
 from tilegrad.ops import OPERATORS, KernelCall
 from tilegrad.ops.core.nest import Box, region_of
-from tilegrad.ops.core.regions import Region, bounds, shifted, volume
+from tilegrad.ops.core.regions import Region, bounds, intersection, shifted, volume
 from tilegrad.scheduler import Piece, Task
 from tilegrad.tiler.views import Views
 
@@ -39,18 +39,36 @@ class _Stage:
         return slot.copy()
 
 
-class TaskRun:
-    """`delivered` says whether a piece's stream is in the schedule, where it needs one."""
+class _Intermediate:
+    """A tensor that passes between the nodes of a task, of which the task makes only its tile.
 
-    def __init__(self, task: Task, views: Views, arenas: Arenas, delivered: Callable[[Piece], bool]) -> None:
+    It is kept with every bit inverted. Poison is then zero, and the pages outside the tile are never touched.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        self.inverted = np.zeros(tensor.shape, f"u{tensor.dtype.itemsize}")
+
+    def put(self, region: Region, values: Array) -> None:
+        self.inverted[selection(region)] = ~values.view(self.inverted.dtype)
+
+    def get(self, region: Region) -> Array:
+        return np.asarray(~self.inverted[selection(region)]).view(self.dtype)
+
+    def take(self, flat_positions: Array) -> Array:
+        return np.asarray(~self.inverted.reshape(-1)[flat_positions]).view(self.dtype)
+
+
+class TaskRun:
+    def __init__(self, task: Task, views: Views, arenas: Arenas) -> None:
         self.task, self.views, self.arenas = task, views, arenas
         self.pattern, self.nodes = task.group.pattern, task.group.nodes
-        self.inside = {name for node in self.nodes for name in node.outputs}
-        self.read_addresses = [
-            self._shown(name, partial(self._addresses, pieces=list(filter(delivered, pieces))))
-            for name, pieces in zip(task.group.reads, task.reads, strict=True)
-        ]
-        self.write_addresses = [self._addresses(piece.tensor, filter(delivered, [piece])) for piece in task.writes]
+        # A stored tensor is read straight from its pieces. Only a view needs the address of each element.
+        self.read_addresses = {
+            read: self._shown(name, partial(self._addresses, pieces=pieces))
+            for read, (name, pieces) in enumerate(zip(task.group.reads, task.reads, strict=True))
+            if name in views.nodes or name in views.immediates
+        }
         self.stages = {
             (each.operand.member, each.operand.position, each.accumulates): _Stage(
                 arenas.span(buffer.number).start,
@@ -60,7 +78,9 @@ class TaskRun:
             for each, buffer in zip(task.blocking.staging, task.staging, strict=True)
             if buffer.number in arenas.placements
         }
-        self.made = {name: poisoned(self._tensor(name).shape, self._tensor(name).dtype) for name in self.inside}
+        used = {root for node in self.nodes for name in node.inputs for root in views.stored(name)}
+        made = (name for node in self.nodes for name in node.outputs if name in used)
+        self.made = {name: _Intermediate(self._tensor(name)) for name in made}
         self._positions: dict[str, Array] = {}
         self._last_read: dict[int, tuple[Region, Array]] = {}
 
@@ -112,12 +132,12 @@ class TaskRun:
             return np.zeros(tuple(map(len, region)), tensor.dtype)
         if read is not None:
             return self._read(read, region, tensor)
-        if name in self.inside:
-            return np.asarray(self.made[name][selection(region)])
+        if name in self.made:
+            return self.made[name].get(region)
         if name not in self._positions:
             self._positions[name] = self._shown(name, self._numbered)
         where = np.asarray(self._positions[name][selection(region)])
-        return np.asarray(self.made[roots[0]].reshape(-1)[where]) if roots else self.arenas.read(where, tensor.dtype)
+        return self.made[roots[0]].take(where) if roots else self.arenas.read(where, tensor.dtype)
 
     def _read(self, read: int, region: Region, tensor: Tensor) -> Array:
         """A sub-tile of an input. It stays in its staging slot until the loop moves on from it."""
@@ -125,10 +145,27 @@ class TaskRun:
         stage = self.stages.get((operand.member, operand.position, False))
         if stage is not None and read in self._last_read and self._last_read[read][0] == region:
             return self._last_read[read][1]
-        values = self.arenas.read(np.asarray(self.read_addresses[read][selection(region)]), tensor.dtype)
+        if read in self.read_addresses:
+            values = self.arenas.read(np.asarray(self.read_addresses[read][selection(region)]), tensor.dtype)
+        else:
+            values = self._gathered(self.task.reads[read], region, tensor)
         if stage is not None and not operand.is_lookup:  # a lookup stages only the rows that its kernel picks
             values = stage.pass_through(self.arenas, values)
             self._last_read[read] = (region, values)
+        return values
+
+    def _gathered(self, pieces: list[Piece], region: Region, tensor: Tensor) -> Array:
+        """A region of a stored tensor, with poison where no piece has it."""
+        parts = [
+            (common, self.arenas.cells(piece._replace(region=common), tensor.dtype).read())
+            for piece in pieces
+            if piece.tensor == tensor.name and (common := intersection(region, piece.region)) is not None
+        ]
+        if len(parts) == 1 and parts[0][0] == region:
+            return parts[0][1]
+        values = poisoned(tuple(map(len, region)), tensor.dtype)
+        for common, part in parts:
+            values[selection(positions_in(region, common))] = part
         return values
 
     def _store(self, member: int, box: Box, results: list[Array]) -> None:
@@ -137,20 +174,26 @@ class TaskRun:
         writes = {write.position: at for at, write in enumerate(self.pattern.writes) if write.member == member}
         for output, (name, result) in enumerate(zip(node.outputs, results, strict=True)):
             position, tensor = len(node.inputs) + output, self._tensor(name)
-            where = selection(region_of(nest.outputs[output], own, tensor.shape))
+            region = region_of(nest.outputs[output], own, tensor.shape)
             piece = self.task.writes[writes[position]] if position in writes else None
             values = rounded(np.asarray(result), self._tensor(piece.tensor if piece else name).dtype)
             if stage := self.stages.get((member, position, False)):
                 values = stage.pass_through(self.arenas, values)
-            self.made[name][where] = rounded(values, tensor.dtype)
+            if name in self.made:
+                self.made[name].put(region, rounded(values, tensor.dtype))
             if piece is not None:
-                addresses = self.write_addresses[writes[position]]
-                slab = addresses if piece.tensor == name else addresses[piece.region[0][0]]
-                self.arenas.write(np.asarray(slab[where]), values)
+                self._write(piece, region if piece.tensor == name else (piece.region[0], *region), values)
 
-    def _addresses(self, root: str, pieces: Iterable[Piece]) -> Array:
+    def _write(self, piece: Piece, region: Region, values: Array) -> None:
+        """Whatever lies outside the piece has no place, and is lost."""
+        if (common := intersection(region, piece.region)) is not None:
+            whole_values = np.broadcast_to(values, tuple(map(len, region)))
+            part = whole_values if common == region else whole_values[selection(positions_in(region, common))]
+            self.arenas.cells(piece._replace(region=common), values.dtype).write(part)
+
+    def _addresses(self, root: str, pieces: list[Piece]) -> Array:
         tensor = self._tensor(root)
-        found = np.full(tensor.shape, NOWHERE)
+        found = np.zeros(tensor.shape, np.int64)  # all `NOWHERE`, and only the pages of the pieces take memory
         for piece in pieces:
             if piece.tensor == root:
                 found[selection(piece.region)] = self.arenas.addresses(piece, tensor.dtype)
