@@ -13,7 +13,7 @@ offchip: {size: 64 MiB, bandwidth: 0.5 GB/s, energy: 100 pJ/B}
 cores:
   npu:
     array: {size: 16 x 8, dataflow: free, energy: 0.3 pJ, accumulator: 32 bit}
-    vector: {lanes: 4, energy: 1 pJ}
+    vector: {lanes: 4, energy: 1 pJ, products: false}  # the floating-point rates below already stand for them
     rates: {int8: 1, fp16: 0.03125, fp32: 0.015625}  # 128, 4 and 2 MACs a cycle
     memories:
       buffer: {level: 1, size: 24 KiB, bandwidth: 128 B/cycle, energy: 0.5 pJ/B}

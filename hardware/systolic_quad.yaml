@@ -14,7 +14,7 @@ offchip: {size: 16 GiB, bandwidth: 200 GB/s, energy: 160 pJ/B}
 cores:
   core:
     copies: 4
-    array: {size: 64 x 64, dataflow: [K, C], systolic: true, energy: 1.5 pJ, accumulator: 32 bit}
+    array: {size: 64 x 64, dataflow: [K, C], systolic: true, fold_window: true, energy: 1.5 pJ, accumulator: 32 bit}
     vector: {lanes: 128, energy: 0.9 pJ}
     rates: {fp32: 0.5, tf32: 0.5, fp16: 1, bf16: 1, int8: 2}
     memories:
@@ -22,11 +22,4 @@ cores:
       accumulators: {level: 2, size: 4 KiB, holds: outputs, spans: [2], energy: 0.4 pJ/B}
       sram: {level: 3, size: 8 MiB, bandwidth: 512 B/cycle, energy: 12.5 pJ/B}
 
-links:
-  - &ring {between: [core0, core1], bandwidth: 256 B/cycle, energy: 2 pJ/B}
-  - {<<: *ring, between: [core1, core2]}
-  - {<<: *ring, between: [core2, core3]}
-  - {<<: *ring, between: [core3, core0]}
-
-buses:
-  - {between: [core, offchip], bandwidth: 200 B/cycle, energy: 4 pJ/B}
+network: {topology: ring, bandwidth: 256 B/cycle, energy: 2 pJ/B, offchip: bus, offchip_energy: 4 pJ/B}

@@ -17,7 +17,7 @@ shared_memories:
 cores:
   matrix:
     copies: 2
-    array: {size: 128 x 128, dataflow: [K, C], systolic: true, energy: 0.5 pJ, accumulator: 32 bit}
+    array: {size: 128 x 128, dataflow: [K, C], systolic: true, fold_window: true, energy: 0.5 pJ, accumulator: 32 bit}
     rates: {bf16: 1, fp16: 1, fp32: 0.25}
     memories:
       weight_registers: {size: 8 B, holds: weights, spans: [], energy: 0.02 pJ/B}

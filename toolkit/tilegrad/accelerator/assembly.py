@@ -69,7 +69,7 @@ def connect(
         raise document.error(
             (), f"the buses have {members:,} members, over the limit of {MAX_BUS_MEMBERS:,}. Use fewer."
         )
-    channels = _named_channels(connections, reached) + _local_channels(chip)
+    channels = named_channels(connections, reached) + _local_channels(chip)
     if len(channels) > MAX_CHANNELS:
         raise document.error((), f"{len(channels):,} channels are over the limit of {MAX_CHANNELS:,}. Use buses.")
     chip = replace(chip, channels=tuple(channels))
@@ -95,7 +95,7 @@ def named_ends(channel: Channel) -> list[str]:
     return channel.name.partition("#")[0].removesuffix(LOCAL).split("->")
 
 
-def _named_channels(connections: Sequence[Connection], reached: Mapping[str, tuple[str, ...]]) -> list[Channel]:
+def named_channels(connections: Sequence[Connection], reached: Mapping[str, tuple[str, ...]]) -> list[Channel]:
     channels = []
     uses: Counter[str] = Counter()
     for connection in connections:

@@ -28,6 +28,14 @@ class Flow(StrEnum):
     TO_ABOVE = "th"
 
 
+class VectorUnit(StrEnum):
+    """What a core's lanes are."""
+
+    NONE = "none"  # its array, doing other work
+    BESIDE = "beside"  # a unit beside its array
+    ALONE = "alone"  # all that it has
+
+
 @dataclass(frozen=True)
 class Port:
     """Flows on one port contend."""
@@ -82,6 +90,9 @@ class Datapath:
     launch_cycles: float = 0.0  # before each task; neither its arithmetic nor its streams overlap this
     efficiency: tuple[tuple[str, float], ...] = ()  # by data type, the share of the peak rate that products sustain
     thread_blocks: ThreadBlocks | None = None
+    fold_window: bool = False  # in a fixed dataflow, a convolution's window may share the places of the loop C
+    vector_unit: VectorUnit = VectorUnit.NONE
+    lane_products: bool = True  # a vector unit may run products, at one MAC a lane a cycle
 
     def __hash__(self) -> int:
         """Caches look a datapath up very often, so this covers only what most often tells two apart."""
@@ -89,7 +100,16 @@ class Datapath:
 
     @property
     def macs_per_cycle(self) -> int:
-        return math.prod(self.array) * self.count
+        return (self.lanes if self.vector_unit is VectorUnit.ALONE else math.prod(self.array)) * self.count
+
+    @property
+    def multiplies_on_lanes(self) -> bool:
+        return self.lane_products and self.vector_unit is not VectorUnit.NONE
+
+    @property
+    def lends_lanes(self) -> bool:
+        """Whether it is a vector core that can run products, though it is made for other work."""
+        return self.lane_products and self.vector_unit is VectorUnit.ALONE
 
 
 @dataclass(frozen=True)
@@ -97,7 +117,11 @@ class Core:
     name: str
     datapath: Datapath
     homes: tuple[str, str, str]  # for each slot, the on-chip `Memory` that its operands are read from or written to
-    families: tuple[Family, ...]  # the work it takes
+    families: tuple[Family, ...]  # the work it is made for
+
+    @property
+    def runs_products(self) -> bool:
+        return Family.PRODUCT in self.families or self.datapath.lends_lanes
 
 
 @dataclass(frozen=True)
@@ -120,10 +144,25 @@ class Channel:
     """One direction of a link, or a bus. It carries one transfer at a time, from a sender to any of its receivers."""
 
     name: str
-    senders: tuple[str, ...]  # memories
+    senders: tuple[str, ...]  # memories, or a crossbar's switch
     receivers: tuple[str, ...]
     bytes_per_cycle: float
     j_per_byte: float = 0.0
+
+
+@dataclass(frozen=True)
+class Network:
+    """The rule by which some channels were made, so that they can be made again for another number of cores."""
+
+    topology: str  # ring, mesh, torus or crossbar
+    cores: tuple[str, ...]  # round the ring, or row by row
+    bytes_per_cycle: float  # of each link, each way
+    j_per_byte: float
+    columns: int = 0  # of a mesh or a torus
+    offchip: str | None = None  # where its links to off-chip memory attach, if it has any
+    offchip_bytes_per_cycle: float = 0.0  # of all those links together
+    offchip_j_per_byte: float = 0.0
+    hand_wired: bool = False  # its file listed the links one by one, and it is saved that way
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,6 +176,7 @@ class Accelerator:
     static_power_w: float = 0.0
     notes: tuple[str, ...] = ()
     description: str = ""
+    network: Network | None = None  # its channels are among `channels`, which alone decide costs
 
     def _repr_html_(self) -> str:
         from tilegrad.plots.descriptions import accelerator_html

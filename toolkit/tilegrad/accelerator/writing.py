@@ -13,7 +13,8 @@ from tilegrad.accelerator.assembly import LOCAL, READS, WRITES, named_ends
 from tilegrad.accelerator.figures import BLOCK_FIGURES
 from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.native.schema import OPERANDS, ChipSpec
-from tilegrad.accelerator.records import Accelerator, Core, Flow, Level, Memory
+from tilegrad.accelerator.networks import is_regular, network_channels, with_present_rates
+from tilegrad.accelerator.records import Accelerator, Core, Datapath, Flow, Level, Memory, Network, VectorUnit
 from tilegrad.errors import TilegradError
 from tilegrad.files.yaml import write_yaml
 
@@ -46,10 +47,17 @@ def _essence(chip: Accelerator) -> tuple[Any, ...]:
     channels = sorted(
         (sorted(each.senders), sorted(each.receivers), each.bytes_per_cycle, each.j_per_byte) for each in chip.channels
     )
-    cores = tuple(replace(core, datapath=replace(core.datapath, operand_precision=None)) for core in chip.cores)
+    cores = tuple(replace(core, datapath=_plain_datapath(core.datapath)) for core in chip.cores)
     return *astuple(
-        replace(chip, name="", description="", notes=(), memories=memories, channels=(), cores=cores)
+        replace(chip, name="", description="", notes=(), memories=memories, channels=(), cores=cores, network=None)
     ), *channels
+
+
+def _plain_datapath(datapath: Datapath) -> Datapath:
+    """One form for datapaths that cost alike."""
+    array = (datapath.lanes,) if datapath.vector_unit is VectorUnit.ALONE else datapath.array
+    unit = datapath.vector_unit if datapath.multiplies_on_lanes else VectorUnit.NONE
+    return replace(datapath, array=array, operand_precision=None, vector_unit=unit, lane_products=True)
 
 
 def _is_close(one: Any, other: Any) -> bool:
@@ -78,7 +86,8 @@ def _chip(chip: Accelerator) -> dict[str, Any]:
     }
     at_home = {home for core in chip.cores for home in core.homes}
     shared |= {memory.name: _memory(memory, "B/cycle", 1) for memory in chip.memories if memory.name not in at_home}
-    links, buses = _connections(chip, set(shared))
+    network = _regular_network(chip)
+    links, buses = _connections(chip, network, set(shared))
     return _stated(
         format_version=ChipSpec.NEWEST,
         name=chip.name,
@@ -88,6 +97,7 @@ def _chip(chip: Accelerator) -> dict[str, Any]:
         offchip=_memory(chip.offchip, "GB/s", chip.clock_hz / 1e9) | {"efficiency": chip.offchip.efficiency},
         shared_memories=shared,
         cores={core.name: _core(core, chip.clock_hz) for core in chip.cores},
+        network=network and _network(network),
         links=links or None,
         buses=buses or None,
     )
@@ -119,14 +129,8 @@ def _core(core: Core, clock_hz: float) -> dict[str, Any]:
     data = _stated(
         count=datapath.count,
         takes=[str(family) for family in core.families],
-        array=_stated(
-            size=list(datapath.array),
-            dataflow=datapath.dataflow and [dict(axis) for axis in datapath.dataflow],
-            systolic=[axis + 1 for axis in datapath.systolic_axes] or None,
-            energy=_amount(datapath.mac_energy_j, "pJ", 1e12),
-            accumulator=_amount(datapath.accumulator_bytes, "B"),
-        ),
-        vector=_stated(lanes=datapath.lanes, energy=_amount(datapath.lane_energy_j, "pJ", 1e12)),
+        array=_array(datapath),
+        vector=_vector(datapath),
         rates=dict(datapath.rates),
         launch=_amount(datapath.launch_cycles, "us", 1e6 / clock_hz),
         efficiency=dict(datapath.efficiency),
@@ -142,11 +146,57 @@ def _core(core: Core, clock_hz: float) -> dict[str, Any]:
     return data
 
 
-def _connections(chip: Accelerator, shared: set[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _array(datapath: Datapath) -> dict[str, Any]:
+    if datapath.vector_unit is VectorUnit.ALONE:
+        return {}
+    return _stated(
+        size=list(datapath.array),
+        dataflow=datapath.dataflow and [dict(axis) for axis in datapath.dataflow],
+        systolic=[axis + 1 for axis in datapath.systolic_axes] or None,
+        fold_window=datapath.fold_window or None,
+        energy=_amount(datapath.mac_energy_j, "pJ", 1e12),
+        accumulator=_amount(datapath.accumulator_bytes, "B"),
+    )
+
+
+def _vector(datapath: Datapath) -> dict[str, Any]:
+    is_the_array = (datapath.lanes, datapath.lane_energy_j) == (math.prod(datapath.array), datapath.mac_energy_j)
+    if is_the_array and datapath.vector_unit is VectorUnit.NONE:
+        return {}
+    products = None if datapath.thread_blocks else datapath.multiplies_on_lanes
+    return _stated(lanes=datapath.lanes, energy=_amount(datapath.lane_energy_j, "pJ", 1e12), products=products)
+
+
+def _regular_network(chip: Accelerator) -> Network | None:
+    """None if its links are to be listed one by one: they were wired by hand, or changes have made them unlike."""
+    if chip.network is None or chip.network.hand_wired:
+        return None
+    network = with_present_rates(chip.network, chip)
+    return network if is_regular(network, chip) else None
+
+
+def _network(network: Network) -> dict[str, Any]:
+    return _stated(
+        topology=network.topology,
+        between=list(network.cores),
+        shape=f"{len(network.cores) // network.columns} x {network.columns}" if network.columns else None,
+        bandwidth=_amount(network.bytes_per_cycle, "B/cycle"),
+        energy=_amount(network.j_per_byte, "pJ/B", 1e12),
+        offchip=network.offchip or "none",
+        offchip_bandwidth=_amount(network.offchip_bytes_per_cycle, "B/cycle"),
+        offchip_energy=_amount(network.offchip_j_per_byte, "pJ/B", 1e12),
+    )
+
+
+def _connections(
+    chip: Accelerator, network: Network | None, shared: set[str]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The links and the buses that are no part of the network."""
+    in_network = {channel.name for channel in network_channels(network, chip.cores)} if network else set()
     owners = {home: core.name for core in chip.cores for home in core.homes if home not in shared}
     links, buses = [], []
     ways_back: Counter[tuple[str, ...]] = Counter()  # of the links so far
-    for channel in chip.channels:
+    for channel in (each for each in chip.channels if each.name not in in_network):
         rate, energy = _amount(channel.bytes_per_cycle, "B/cycle"), _amount(channel.j_per_byte, "pJ/B", 1e12)
         ends = tuple(named_ends(channel))
         if ways_back[ends]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from tilegrad.accelerator.records import Datapath
+from tilegrad.accelerator.records import Datapath, VectorUnit
 from tilegrad.ops import Family
 
 # Narrowest first, the types whose multipliers also serve a type that a core does not list.
@@ -59,7 +59,12 @@ def peak_macs_per_cycle(datapath: Datapath, data_type: str) -> float:
     >>> peak_macs_per_cycle(Datapath((4, 8), None, (), 8, 0, 0, (), rates=(("int8", 2),)), "int8")
     64.0
     """
-    return float(datapath.macs_per_cycle * relative_rate(datapath, data_type))
+    peak = float(datapath.macs_per_cycle * relative_rate(datapath, data_type))
+    if datapath.vector_unit is VectorUnit.ALONE:
+        return peak if datapath.lane_products else 0.0
+    if peak and datapath.multiplies_on_lanes:  # a task runs on the array or on the lanes, never on both at once
+        return max(peak, float(datapath.lanes * datapath.count))
+    return peak
 
 
 def accumulator_bytes(datapath: Datapath, data_type: str) -> int:

@@ -40,7 +40,9 @@ def lane_cost(work: Work, machine: Machine) -> Cost:
     lanes, operations, cycles = datapath.lanes * datapath.count, _operations(work), lane_cycles(work, datapath)
     utilisation = operations / (cycles * lanes) if cycles else 0.0
     text = f"{operations:,} operations on {lanes:,} lanes"
-    return ledger.cost(0, cycles, cycles, operations * datapath.lane_energy_j, utilisation, text)
+    return ledger.cost(0, cycles, cycles, operations * datapath.lane_energy_j, utilisation, text)._replace(
+        on_lanes=True
+    )
 
 
 def _distinct(index_map: IndexMap, blocks: list[int]) -> int:

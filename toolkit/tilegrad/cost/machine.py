@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilegrad.accelerator.records import Core, Datapath, Flow, Slot
-from tilegrad.cost.data_types import accumulator_bytes, operand_bytes, relative_rate
+from tilegrad.accelerator.records import Core, Datapath, Flow, Slot, VectorUnit
+from tilegrad.cost.data_types import accumulator_bytes, for_type, operand_bytes, relative_rate
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,11 @@ class Machine:
     port_count: int
     # A MAC latches its inputs. It keeps its sum too, unless the core lists registers for sums: each step updates those.
     keeps_sums: bool
+    efficiency: float  # the share of the peak rate that products sustain
+
+    @property
+    def is_lanes(self) -> bool:
+        return self.datapath.vector_unit is VectorUnit.ALONE
 
     @property
     def lone_sum_level(self) -> int | None:
@@ -78,4 +83,5 @@ def machine_of(datapath: Datapath, data_type: str) -> Machine:
             access = Access(position, max(port.bytes_per_cycle, least), port.granule_bytes)
             accesses.setdefault((number, slot, flow), access)
     keeps_sums = all(len(levels[number].served_axes) == len(datapath.array) for number in holders[Slot.OUTPUT][:-1])
-    return Machine(datapath, data_type, rate, widths_bytes, homes, inner, accesses, len(ports), keeps_sums)
+    efficiency = for_type(datapath, datapath.efficiency, data_type, 1.0)
+    return Machine(datapath, data_type, rate, widths_bytes, homes, inner, accesses, len(ports), keeps_sums, efficiency)

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from tilegrad.accelerator.records import Datapath, Slot
-from tilegrad.cost.data_types import for_type, running_type, supports
+from tilegrad.cost.data_types import running_type, supports
 from tilegrad.cost.dataflow.spatial import array_cycles, unroll
 from tilegrad.cost.dataflow.temporal import product_cost
+from tilegrad.cost.engines import engine_for
 from tilegrad.cost.gpu import best_choice
 from tilegrad.cost.lanes import lane_cost, lane_cycles
 from tilegrad.cost.loops import Product, product_of
@@ -87,7 +88,8 @@ def unrolling(work: Work, datapath: Datapath) -> tuple[int, ...]:
     if work.family is not Family.PRODUCT or _is_free(work):
         return (1,) * len(work.extents)
     machine = _machine(_datapath_key(datapath), work.family, work.data_type)
-    return unroll(_product(_nest_key(work.nest)), machine, work.extents).factors
+    product = _product(_nest_key(work.nest))
+    return unroll(product, engine_for(product, machine, work.extents), work.extents).factors
 
 
 def compute_cycles(work: Work, datapath: Datapath) -> float:
@@ -100,12 +102,8 @@ def compute_cycles(work: Work, datapath: Datapath) -> float:
     product = _product(_nest_key(work.nest))
     if datapath.thread_blocks:
         return best_choice(product, machine, work.extents).cycles
-    return array_cycles(product, machine, work.extents, _block(work)) / _efficiency(machine)
-
-
-def _efficiency(machine: Machine) -> float:
-    datapath = machine.datapath
-    return for_type(datapath, datapath.efficiency, machine.data_type, 1.0) if datapath.efficiency else 1.0
+    engine = engine_for(product, machine, work.extents)
+    return array_cycles(product, engine, work.extents, _block(work)) / engine.efficiency
 
 
 def tile_cost(work: Work, datapath: Datapath) -> Cost:
@@ -133,13 +131,14 @@ def _tile_cost(
     work = Work(family, nest.record, shapes, element_bytes, machine.data_type, extents, block)
     if family is not Family.PRODUCT:
         return lane_cost(work, machine)
-    cost = product_cost(work, _product(nest), machine)
+    engine = engine_for(_product(nest), machine, extents)
+    cost = product_cost(work, _product(nest), engine)._replace(on_lanes=engine.is_lanes)
     if machine.datapath.thread_blocks:
         # The loop nest still gives the traffic and energy. Its stalls are part of the blocks' efficiency.
         busy_cycles, text = best_choice(_product(nest), machine, extents)
         cost = cost._replace(cycles=busy_cycles, loop_nest=text)
-    elif (efficiency := _efficiency(machine)) < 1:
-        busy_cycles = cost.compute_cycles / efficiency
+    elif engine.efficiency < 1:
+        busy_cycles = cost.compute_cycles / engine.efficiency
     else:
         return cost
     utilisation = cost.utilisation * cost.compute_cycles / busy_cycles

@@ -30,3 +30,4 @@ class Cost(NamedTuple):
     write_bytes: tuple[float, ...]
     utilisation: float  # of the array or the lanes, while not stalled
     loop_nest: str  # the chosen unrolling, blocking and order, for people
+    on_lanes: bool = False  # the vector lanes do the work, not the array

@@ -74,9 +74,13 @@ def _connections(
     """What joins each pair of boxes, and the members of each bus or shared memory, by its label."""
     links: dict[tuple[Box, Box], list[str]] = defaultdict(list)
     rails: dict[str, list[Box]] = {}
+    if chip.network and chip.network.topology == "crossbar":  # its switch has no box, so it is drawn as a bus is
+        ports = [channel for channel in chip.channels if channel.receivers[0] not in box_of]
+        label = f"crossbar: {_rate(chip, ports[0].bytes_per_cycle)} a port"
+        rails[label] = sorted({box_of[name] for port in ports for name in port.senders})
     for channel in chip.channels:
         label = f"{plain(channel.name, 40)}: {_rate(chip, channel.bytes_per_cycle)}"
-        members = sorted({box_of[name] for name in (*channel.senders, *channel.receivers)})
+        members = sorted({box_of[name] for name in (*channel.senders, *channel.receivers) if name in box_of})
         if len(members) == 2:
             links[members[0], members[1]].append(label)
         elif len(members) > 2:

@@ -18,7 +18,7 @@ def chip_macs_per_cycle(schedule: Schedule) -> float:
         sum(
             max((peak_macs_per_cycle(core.datapath, name) for name in types), default=core.datapath.macs_per_cycle)
             for core in schedule.tiling.accelerator.cores
-            if Family.PRODUCT in core.families
+            if core.runs_products
         )
     )
 

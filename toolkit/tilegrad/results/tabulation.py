@@ -94,8 +94,7 @@ def _add_details(tables: dict[str, pd.DataFrame], schedule: Schedule) -> None:
 
 
 def _vector_cycles(task: Task) -> float:
-    costs = zip(task.group.pattern.members, task.costs, strict=True)
-    return sum(cost.compute_cycles for member, cost in costs if member.family is not Family.PRODUCT)
+    return sum(cost.compute_cycles for cost in task.costs if cost.on_lanes)
 
 
 def _saved_for_backward_bytes(tiling: Tiling) -> int:

@@ -24,7 +24,7 @@ def compute_bound_cycles(nodes: Sequence[Node], views: Views, accelerator: Accel
             default=0,
         )
         for core in accelerator.cores
-        if Family.PRODUCT in core.families
+        if core.runs_products
     )
     return sum(member.nest.points(member.nest.box) for member in members) / rate if rate else 0.0
 

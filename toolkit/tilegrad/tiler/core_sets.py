@@ -43,8 +43,10 @@ class CoreSet:
         return self.capacity_bytes[Slot.OUTPUT] * len(self.cores) // self.sharers[-1]
 
     def takes(self, pattern: GroupShape) -> bool:
+        # A vector core lends its lanes to products alone, or a fused epilogue would draw every product off the arrays.
+        lent = self.datapath.lends_lanes and all(member.family is Family.PRODUCT for member in pattern.members)
         return all(
-            member.family in self.families and supports(self.datapath, member.family, member.data_type)
+            (lent or member.family in self.families) and supports(self.datapath, member.family, member.data_type)
             for member in pattern.members
         )
 

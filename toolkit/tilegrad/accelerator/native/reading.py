@@ -20,6 +20,7 @@ from tilegrad.accelerator.assembly import (
     home_level,
     spans_core,
 )
+from tilegrad.accelerator.native.network import read_network
 from tilegrad.accelerator.native.schema import (
     OPERANDS,
     ArraySpec,
@@ -29,7 +30,19 @@ from tilegrad.accelerator.native.schema import (
     SharedSpec,
     StorageSpec,
 )
-from tilegrad.accelerator.records import Accelerator, Core, Datapath, Level, Memory, Port, Slot, ThreadBlocks
+from tilegrad.accelerator.networks import SWITCH
+from tilegrad.accelerator.records import (
+    Accelerator,
+    Core,
+    Datapath,
+    Level,
+    Memory,
+    Network,
+    Port,
+    Slot,
+    ThreadBlocks,
+    VectorUnit,
+)
 from tilegrad.errors import listing, nearest
 from tilegrad.files.schema import Document, Spellings, Where, fold, validate
 from tilegrad.ops import Family
@@ -68,7 +81,8 @@ class _NativeChip:
             raise self.document.error(("cores",), message)
         families = self._families()
         cores = [core for name, spec in self.spec.cores.items() for core in self._cores(name, spec, families[name])]
-        connections = self._connections()
+        network, connections = self._network(cores)
+        connections += self._connections()
         if self.without_energy:
             self.notes.append(f"No energy is given for {listing(dict.fromkeys(self.without_energy))}; it counts as 0.")
         chip = Accelerator(
@@ -81,8 +95,9 @@ class _NativeChip:
             static_power_w=self.spec.static_power,
             notes=tuple(self.notes),
             description=self.spec.description,
+            network=network,
         )
-        return connect(chip, connections, self.reached, self.document)
+        return connect(chip, connections, {SWITCH: (SWITCH,), **self.reached}, self.document)
 
     def _declare(self, name: str, members: list[str], where: Where) -> None:
         if fold(name) in self.taken:
@@ -184,6 +199,9 @@ class _NativeChip:
             launch_cycles=spec.launch * self.spec.clock,
             efficiency=self._by_type(spec.efficiency, spec, (*where, "efficiency")),
             thread_blocks=self._thread_blocks(spec, (*where, "thread_blocks")),
+            fold_window=array.fold_window,
+            vector_unit=_vector_unit(spec),
+            lane_products=not vector or vector.products is not False,
         )
 
     def _by_type(self, figures: dict[str, float], spec: CoreSpec, where: Where) -> tuple[tuple[str, float], ...]:
@@ -285,18 +303,37 @@ class _NativeChip:
                 raise self.document.error(where, f"'{written}' is here twice. Name each core or memory once.")
             sides.append(self.groups[name])
             seen.update(sides[-1])
-        if len(seen) < 2:
+        return sides
+
+    def _ends(self, between: list[str], names: Spellings, where: Where) -> list[list[str]]:
+        sides = self._sides(between, names, where)
+        if sum(map(len, sides)) < 2:
             raise self.document.error(where, "name at least two cores or memories.")
         return sides
 
+    def _network(self, cores: list[Core]) -> tuple[Network | None, list[Connection]]:
+        spec, where = self.spec.network, ("network", "between")
+        if spec is None:
+            return None, []
+        names = members = [core.name for core in cores]
+        if spec.between:
+            members = list(itertools.chain(*self._sides(spec.between, Spellings(self.groups), where)))
+        if others := sorted(set(members) - set(names)):
+            message = f"a network joins cores only. Join {listing(others)} to them under `links` or `buses`."
+            raise self.document.error(where, message)
+        self._energy(spec.energy, ("network",))
+        return read_network(self.document, self.spec, members, self.reached, self._offchip_rate())
+
+    def _offchip_rate(self) -> float:
+        return max(self.offchip.read_bytes_per_cycle, self.offchip.write_bytes_per_cycle)
+
     def _connections(self) -> list[Connection]:
-        if not self.spec.links and not self.spec.buses:
-            rate = max(self.offchip.read_bytes_per_cycle, self.offchip.write_bytes_per_cycle)
-            return [Connection(tuple(self.reached), True, rate)]
+        if not (self.spec.network or self.spec.links or self.spec.buses):
+            return [Connection(tuple(self.reached), True, self._offchip_rate())]
         names, connections = Spellings(self.groups), list[Connection]()
         for index, link in enumerate(self.spec.links):
             where = ("links", index, "between")
-            sides = self._sides(link.between, names, where)
+            sides = self._ends(link.between, names, where)
             if len(sides) != 2:
                 raise self.document.error(where, f"a link has 2 ends, not {len(sides)}. List it under `buses`.")
             if 2 * (len(connections) + len(sides[0]) * len(sides[1])) > MAX_CHANNELS:
@@ -306,10 +343,26 @@ class _NativeChip:
             rate, energy = link.bandwidth.bytes_per_cycle(self.spec.clock), self._energy(link.energy, ("links", index))
             connections += [Connection(ends, False, rate, energy) for ends in itertools.product(*sides)]
         for index, bus in enumerate(self.spec.buses):
-            members = tuple(itertools.chain(*self._sides(bus.between, names, ("buses", index, "between"))))
+            members = tuple(itertools.chain(*self._ends(bus.between, names, ("buses", index, "between"))))
             rate, energy = bus.bandwidth.bytes_per_cycle(self.spec.clock), self._energy(bus.energy, ("buses", index))
             connections.append(Connection(members, True, rate, energy))
         return connections
+
+
+def _vector_unit(spec: CoreSpec) -> VectorUnit:
+    array, vector = spec.array, spec.vector
+    if vector is None or spec.thread_blocks is not None:
+        return VectorUnit.NONE
+    takes_the_rest = set(spec.takes or ()) == set(WORK) - {Family.PRODUCT}
+    if array is None:
+        may_multiply = not spec.takes or takes_the_rest or Family.PRODUCT in spec.takes or vector.products
+        return VectorUnit.ALONE if may_multiply else VectorUnit.NONE
+    # Release 0.1.0 saved every core with `takes`, an array and a vector unit, though the two might be one unit.
+    is_one_unit = (math.prod(array.size), array.energy) == (vector.lanes, vector.energy)
+    if spec.takes and vector.products is None and is_one_unit:
+        is_plain = len(array.size) == 1 and not array.dataflow and not array.systolic
+        return VectorUnit.ALONE if is_plain and takes_the_rest else VectorUnit.NONE
+    return VectorUnit.BESIDE
 
 
 def _level(memory: Memory, spec: SharedSpec, served_axes: tuple[int, ...]) -> Level:

@@ -18,6 +18,7 @@ from tilegrad.accelerator.assembly import (
     WORK,
     parse_axes,
 )
+from tilegrad.accelerator.networks import ATTACHMENTS
 from tilegrad.accelerator.records import KERNEL_KINDS
 from tilegrad.files import units
 from tilegrad.files.schema import (
@@ -38,6 +39,7 @@ from tilegrad.ops import Family
 MAX_NAME_CHARACTERS = 100
 
 OPERANDS = ("inputs", "weights", "outputs")  # in the order of the slots
+TOPOLOGIES = ("ring", "mesh", "torus", "bus", "crossbar")
 DATA_TYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int64", "int32", "int16", "int8")
 
 
@@ -100,6 +102,7 @@ class ArraySpec(Schema):
     size: Annotated[Listed[Count], Field(min_length=1, max_length=MAX_AXES), BeforeValidator(parse_axes)]
     dataflow: Annotated[Listed[Unrolling], BeforeValidator(_free)] = Field(default_factory=list)
     systolic: Listed[Count] = Field(default_factory=list)
+    fold_window: bool = False
     energy: Energy | None = None
     accumulator: Size | None = None
 
@@ -119,6 +122,7 @@ class ArraySpec(Schema):
 class VectorSpec(Schema):
     lanes: Count
     energy: Energy | None = None
+    products: bool | None = None
 
 
 class ThreadBlocksSpec(Schema):
@@ -149,6 +153,17 @@ class ConnectionSpec(Schema):
     energy: EnergyPerByte | None = None
 
 
+class NetworkSpec(Schema):
+    topology: Annotated[str, choice(TOPOLOGIES)]
+    between: Annotated[Listed[Name], Field(min_length=1, max_length=MAX_CORES)] | None = None
+    shape: Annotated[Listed[Count], Field(max_length=2), BeforeValidator(parse_axes)] | None = None
+    bandwidth: Rate
+    energy: EnergyPerByte | None = None
+    offchip: Annotated[str, choice(["bus", *ATTACHMENTS, "none"])] | None = None
+    offchip_bandwidth: Rate | None = None
+    offchip_energy: EnergyPerByte | None = None
+
+
 class ChipSpec(Versioned):
     name: Text = ""
     description: Text = ""
@@ -157,5 +172,6 @@ class ChipSpec(Versioned):
     offchip: OffchipSpec
     shared_memories: Annotated[Keyed[Name, SharedSpec], Field(max_length=MAX_CORES)] = Field(default_factory=dict)
     cores: Annotated[Keyed[Name, CoreSpec], Field(min_length=1, max_length=MAX_CORES)]
+    network: NetworkSpec | None = None
     links: Annotated[Listed[ConnectionSpec], Field(max_length=MAX_CHANNELS)] = Field(default_factory=list)
     buses: Annotated[Listed[ConnectionSpec], Field(max_length=MAX_CORES)] = Field(default_factory=list)

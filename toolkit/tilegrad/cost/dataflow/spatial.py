@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
 from tilegrad.accelerator.records import Slot
 from tilegrad.cost.dataflow.layouts import layouts_of
 from tilegrad.cost.dataflow.systolic import Pipelines, pipelines
-from tilegrad.cost.loops import LoopRole, Product, ceil_div, fastest_then_leanest, trips, working_steps
+from tilegrad.cost.loops import WINDOW_LABELS, LoopRole, Product, ceil_div, fastest_then_leanest, trips, working_steps
 from tilegrad.cost.machine import Machine
 
+_RoleSizes: TypeAlias = tuple[tuple[int, ...], ...]  # for each role, the sizes of its loops that are above one
 _LABEL_ROLES = {
     "G": LoopRole.GROUP,
     "K": LoopRole.COLUMN,
@@ -65,12 +67,34 @@ def unroll(product: Product, machine: Machine, extents: tuple[int, ...]) -> Unro
     by_axis = [[1.0] * len(sizes) for _ in machine.datapath.array]
     for axis, label, room in entries:
         loops = [position for position, loop in enumerate(product.loops) if loop.label == label]
-        for loop, factor in zip(loops, fold(tuple(left[loop] for loop in loops), room)[1], strict=True):
+        placed = dict(zip(loops, fold(tuple(left[loop] for loop in loops), room)[1], strict=True))
+        if label == "C" and machine.datapath.fold_window:
+            placed = _with_window(product, left, room, placed)
+        for loop, factor in placed.items():
             left[loop] = ceil_div(left[loop], factor)
             whole = min(factors[loop] * factor, sizes[loop])
             by_axis[axis][loop] *= whole / factors[loop]
             factors[loop] = whole
     return _unrolling(factors, by_axis, pipeline, 0)
+
+
+def _with_window(product: Product, sizes: list[int], room: int, channels: dict[int, int]) -> dict[int, int]:
+    """Factors by loop, with the window sharing the channels' `room` as in im2col, if that saves trips."""
+    window = [loop for loop in product.by_role[LoopRole.REDUCED] if product.loops[loop].label in WINDOW_LABELS]
+    if not window:
+        return channels
+    loops = [*window, *channels]
+    foldable = tuple(ceil_div(sizes[loop], _tap_period(product, loop)) for loop in loops)
+    folded = dict(zip(loops, fold(foldable, room)[1], strict=True))
+    return min(channels, folded, key=lambda placed: math.prod(ceil_div(sizes[n], placed.get(n, 1)) for n in loops))
+
+
+def _tap_period(product: Product, loop: int) -> int:
+    """In a strided transposed convolution, only one tap in this many adds to any one output."""
+    for index in product.maps[Slot.FIRST]:
+        if step := dict(index.terms).get(loop):
+            return index.divisor // math.gcd(index.divisor, step)
+    return 1
 
 
 def _unrolling(factors: list[int], by_axis: list[list[float]], pipeline: Pipelines, layout: int) -> Unrolling:
@@ -98,10 +122,24 @@ def _trips_by_room(sizes: tuple[int, ...], rooms: tuple[int, ...]) -> tuple[floa
     return tuple(float(fold(sizes, room)[0]) for room in rooms)
 
 
+def _roles(sizes: _RoleSizes) -> tuple[LoopRole, ...]:
+    """A role with nothing to unroll still offers a place for lanes that are better left idle."""
+    return tuple(role for role in LoopRole if role is not LoopRole.GROUP or sizes[role])
+
+
+def _role_sizes(product: Product, sizes: list[int]) -> _RoleSizes:
+    return tuple(tuple(sizes[loop] for loop in loops if sizes[loop] > 1) for loops in product.by_role)
+
+
+def estimated_cycles(product: Product, machine: Machine, extents: tuple[int, ...]) -> float:
+    """On a free array, with an estimate of stalls that needs no search of loop orders."""
+    return _best_layout(machine, _role_sizes(product, list(map(working_steps, product.loops, extents))))[1]
+
+
 @lru_cache(maxsize=1 << 14)
-def _best_layout(machine: Machine, roles: tuple[LoopRole, ...], sizes: tuple[tuple[int, ...], ...]) -> int:
-    """Fewest cycles, with an estimate of stalls, then least energy, then the first listed."""
-    layouts = layouts_of(machine, roles)
+def _best_layout(machine: Machine, sizes: _RoleSizes) -> tuple[int, float]:
+    """The layout and its cycles: fewest, with an estimate of stalls, then least energy, then the first listed."""
+    layouts = layouts_of(machine, _roles(sizes))
     by_room = [each for pair in zip(sizes, layouts.totals, strict=True) for each in _trips_by_room(*pair)]
     role_trips = np.array(by_room)[layouts.total_of]
     reduced = role_trips[LoopRole.REDUCED]
@@ -121,16 +159,14 @@ def _best_layout(machine: Machine, roles: tuple[LoopRole, ...], sizes: tuple[tup
     supplied *= elements
     cycles = np.maximum(cycles, np.einsum("psl,vsl->vpl", supplies.port_cycles, supplied).max(axis=1, initial=0))
     energy_j = np.einsum("sl,vsl->vl", supplies.energy_j, supplied)
-    return int(fastest_then_leanest(cycles, energy_j).min(axis=0).argmin())
+    return int(fastest_then_leanest(cycles, energy_j).min(axis=0).argmin()), float(cycles.min())
 
 
 def _free(product: Product, machine: Machine, sizes: list[int]) -> Unrolling:
     by_role = [[loop for loop in loops if sizes[loop] > 1] for loops in product.by_role]
-    role_sizes = tuple(tuple(sizes[loop] for loop in loops) for loops in by_role)
-    # A role with nothing to unroll still offers a place for lanes that are better left idle.
-    roles = tuple(role for role in LoopRole if role is not LoopRole.GROUP or by_role[role])
-    layouts = layouts_of(machine, roles)
-    best = _best_layout(machine, roles, role_sizes)
+    role_sizes = _role_sizes(product, sizes)
+    layouts = layouts_of(machine, _roles(role_sizes))
+    best, _ = _best_layout(machine, role_sizes)
     factors = [1] * len(sizes)
     by_axis = [[1.0] * len(sizes) for _ in machine.datapath.array]
     for loops, own_sizes, rooms in zip(by_role, role_sizes, layouts.factors[best].T.tolist(), strict=True):

@@ -202,5 +202,6 @@ class _Search:
             f"{label}{factor}" for label, factor in zip(labels, self.unrolling.factors, strict=True) if factor > 1
         ]
         blocks = math.prod(map(ceil_div, self.work.extents, self.work.block))
-        parts = [f"array {' '.join(spatial) or '1'}", " ".join(words), f"{blocks:,} sub-tiles" if blocks > 1 else ""]
+        engine = "lanes" if self.machine.is_lanes else "array"
+        parts = [f"{engine} {' '.join(spatial) or '1'}", " ".join(words), f"{blocks:,} sub-tiles" if blocks > 1 else ""]
         return " | ".join(filter(None, parts))

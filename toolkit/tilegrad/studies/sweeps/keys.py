@@ -31,6 +31,8 @@ from tilegrad.workloads.loading import WorkloadSource, locate_workload
 from tilegrad.workloads.recipes import is_recipe
 
 _PROSE = ("name", "notes", "description")
+# These only say how a file was read. Files from before them get other values than the defaults, and keep their keys.
+_UNKEYED = ("vector_unit",)
 # The rest of a graph follows from these, or only says where it came from.
 _GRAPH_FIELDS = (
     "nodes", "inputs", "outputs", "parameters", "trainable", "updates", "gradients", "loss", "micro_batches",
@@ -89,6 +91,7 @@ def _users_operators(graph: Graph) -> list[Any]:
 def _record(record: Any) -> dict[str, Any]:
     """Fields at their defaults are left out, so that a release can add a field without changing any key."""
     values = {each.name: (getattr(record, each.name), each.default) for each in fields(record)}
+    values = {name: pair for name, pair in values.items() if name not in _UNKEYED}
     return {name: _plain(value) for name, (value, default) in sorted(values.items()) if value != default}
 
 
