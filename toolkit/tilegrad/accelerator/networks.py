@@ -10,7 +10,7 @@ from dataclasses import replace
 import networkx as nx
 
 from tilegrad.accelerator.assembly import OFFCHIP, Connection, named_channels
-from tilegrad.accelerator.records import Accelerator, Channel, Core, Network
+from tilegrad.accelerator.records import Accelerator, Channel, Core, Interconnect
 
 SWITCH = "crossbar"  # the place where a crossbar's links meet; it stores nothing
 GRIDS = ("mesh", "torus")
@@ -33,7 +33,7 @@ def squarest_columns(count: int) -> int:
     return count // max(rows for rows in range(1, math.isqrt(count) + 1) if count % rows == 0)
 
 
-def network_connections(network: Network) -> list[Connection]:
+def network_connections(network: Interconnect) -> list[Connection]:
     """Its links, those to off-chip memory last."""
     # A transfer crosses two links of a crossbar, and the energy is that of the whole crossing.
     j_per_byte = network.j_per_byte / (2 if network.topology == "crossbar" else 1)
@@ -45,12 +45,12 @@ def network_connections(network: Network) -> list[Connection]:
     return links
 
 
-def network_channels(network: Network, cores: Sequence[Core]) -> list[Channel]:
+def network_channels(network: Interconnect, cores: Sequence[Core]) -> list[Channel]:
     reached = {core.name: tuple(dict.fromkeys(core.homes)) for core in cores}
     return named_channels(network_connections(network), {OFFCHIP: (OFFCHIP,), SWITCH: (SWITCH,), **reached})
 
 
-def _pairs(network: Network) -> list[tuple[str, str]]:
+def _pairs(network: Interconnect) -> list[tuple[str, str]]:
     """Cores fill a grid row by row. A ring is a torus of one row."""
     cores = network.cores
     if network.topology == "crossbar":
@@ -65,7 +65,7 @@ def _pairs(network: Network) -> list[tuple[str, str]]:
     return pairs
 
 
-def _attached(network: Network) -> list[str]:
+def _attached(network: Interconnect) -> list[str]:
     """What has a link to off-chip memory."""
     cores, columns = network.cores, network.columns
     match network.offchip:
@@ -82,7 +82,7 @@ def _attached(network: Network) -> list[str]:
     return []
 
 
-def with_present_rates(network: Network, chip: Accelerator) -> Network:
+def with_present_rates(network: Interconnect, chip: Accelerator) -> Interconnect:
     """Channels may have been changed since it was built. Links count as the slowest; off-chip links add up."""
     present = {channel.name: channel for channel in chip.channels}
     channels = [present[each.name] for each in network_channels(network, chip.cores)]
@@ -93,7 +93,7 @@ def with_present_rates(network: Network, chip: Accelerator) -> Network:
     return network
 
 
-def is_regular(network: Network, chip: Accelerator) -> bool:
+def is_regular(network: Interconnect, chip: Accelerator) -> bool:
     """Whether the chip has all of the network's channels, at the network's rates and energies."""
     present = {channel.name: channel for channel in chip.channels}
     return all(
@@ -104,7 +104,7 @@ def is_regular(network: Network, chip: Accelerator) -> bool:
     )
 
 
-def recognised(chip: Accelerator, cores: Sequence[Core]) -> Network | None:
+def recognised(chip: Accelerator, cores: Sequence[Core]) -> Interconnect | None:
     """The ring, mesh or torus that equal links between these cores form, if they form one."""
     names = tuple(core.name for core in cores)
     by_ends = {tuple(channel.name.split("->")): channel for channel in chip.channels}
@@ -114,7 +114,7 @@ def recognised(chip: Accelerator, cores: Sequence[Core]) -> Network | None:
         return None
     link = next(iter(links.values()))
     for topology, order, columns in _guesses(names, list(links)):
-        network = Network(topology, order, link.bytes_per_cycle, link.j_per_byte, columns, hand_wired=True)
+        network = Interconnect(topology, order, link.bytes_per_cycle, link.j_per_byte, columns, hand_wired=True)
         if 2 * len(_pairs(network)) == len(links) and is_regular(network, chip):
             loads = {name: by_ends[OFFCHIP, name] for name in names if (OFFCHIP, name) in by_ends}
             return _with_attachment(network, loads, chip)
@@ -132,7 +132,7 @@ def _guesses(names: tuple[str, ...], links: list[tuple[str, ...]]) -> Iterator[t
         yield "ring", tuple(nx.dfs_preorder_nodes(graph, names[0])), 0
 
 
-def _with_attachment(network: Network, loads: dict[str, Channel], chip: Accelerator) -> Network:
+def _with_attachment(network: Interconnect, loads: dict[str, Channel], chip: Accelerator) -> Interconnect:
     """`loads` are the channels from off-chip memory, by core. Links to every core are left to follow their cores."""
     if not 0 < len(loads) < len(network.cores):
         return network

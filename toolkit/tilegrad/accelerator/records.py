@@ -151,7 +151,7 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Network:
+class Interconnect:
     """The rule by which some channels were made, so that they can be made again for another number of cores."""
 
     topology: str  # ring, mesh, torus or crossbar
@@ -176,7 +176,7 @@ class Accelerator:
     static_power_w: float = 0.0
     notes: tuple[str, ...] = ()
     description: str = ""
-    network: Network | None = None  # its channels are among `channels`, which alone decide costs
+    network: Interconnect | None = None  # its channels are among `channels`, which alone decide costs
 
     def _repr_html_(self) -> str:
         from tilegrad.plots.descriptions import accelerator_html

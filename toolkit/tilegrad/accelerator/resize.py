@@ -16,7 +16,7 @@ from tilegrad.accelerator.networks import (
     squarest_columns,
     with_present_rates,
 )
-from tilegrad.accelerator.records import Accelerator, Channel, Core, Network
+from tilegrad.accelerator.records import Accelerator, Channel, Core, Interconnect
 from tilegrad.accelerator.topology import Topology
 from tilegrad.errors import TilegradError, listing
 from tilegrad.ops import Family
@@ -50,7 +50,7 @@ def with_core_count(chip: Accelerator, count: int) -> Accelerator:
     return replace(resized, notes=tuple(dict.fromkeys((*chip.notes, *notes))))
 
 
-def _network_of(chip: Accelerator, cores: list[Core]) -> tuple[Network | None, list[str]]:
+def _network_of(chip: Accelerator, cores: list[Core]) -> tuple[Interconnect | None, list[str]]:
     """The network that these cores are in, stated or wired by hand, and what to note about rebuilding it."""
     if chip.network is None:
         if (found := recognised(chip, cores)) is None:
@@ -69,19 +69,19 @@ def _network_of(chip: Accelerator, cores: list[Core]) -> tuple[Network | None, l
     return network, [f"The links of the {kind} differed. It is rebuilt with equal ones, as slow as the slowest."]
 
 
-def _without_network(chip: Accelerator, network: Network) -> Accelerator:
+def _without_network(chip: Accelerator, network: Interconnect) -> Accelerator:
     names = {channel.name for channel in network_channels(network, chip.cores)}
     return replace(chip, network=None, channels=tuple(each for each in chip.channels if each.name not in names))
 
 
-def _resized_network(network: Network, before: Accelerator, after: Accelerator) -> Network:
+def _resized_network(network: Interconnect, before: Accelerator, after: Accelerator) -> Interconnect:
     dropped = {core.name for core in before.cores} - {core.name for core in after.cores}
     added = (core.name for core in after.cores[len(before.cores) :])
     cores = (*(name for name in network.cores if name not in dropped), *added)
     return replace(network, cores=cores, columns=squarest_columns(len(cores)) if network.topology in GRIDS else 0)
 
 
-def _with_network(chip: Accelerator, network: Network) -> Accelerator:
+def _with_network(chip: Accelerator, network: Interconnect) -> Accelerator:
     """A link that now doubles one of the network's takes a number, as a second link in a file does."""
     channels = {channel.name: channel for channel in network_channels(network, chip.cores)}
     for channel in chip.channels:

@@ -14,7 +14,7 @@ from tilegrad.accelerator.figures import BLOCK_FIGURES
 from tilegrad.accelerator.loading import AcceleratorSource, load_accelerator
 from tilegrad.accelerator.native.schema import OPERANDS, ChipSpec
 from tilegrad.accelerator.networks import is_regular, network_channels, with_present_rates
-from tilegrad.accelerator.records import Accelerator, Core, Datapath, Flow, Level, Memory, Network, VectorUnit
+from tilegrad.accelerator.records import Accelerator, Core, Datapath, Flow, Interconnect, Level, Memory, VectorUnit
 from tilegrad.errors import TilegradError
 from tilegrad.files.yaml import write_yaml
 
@@ -167,7 +167,7 @@ def _vector(datapath: Datapath) -> dict[str, Any]:
     return _stated(lanes=datapath.lanes, energy=_amount(datapath.lane_energy_j, "pJ", 1e12), products=products)
 
 
-def _regular_network(chip: Accelerator) -> Network | None:
+def _regular_network(chip: Accelerator) -> Interconnect | None:
     """None if its links are to be listed one by one: they were wired by hand, or changes have made them unlike."""
     if chip.network is None or chip.network.hand_wired:
         return None
@@ -175,7 +175,7 @@ def _regular_network(chip: Accelerator) -> Network | None:
     return network if is_regular(network, chip) else None
 
 
-def _network(network: Network) -> dict[str, Any]:
+def _network(network: Interconnect) -> dict[str, Any]:
     return _stated(
         topology=network.topology,
         between=list(network.cores),
@@ -189,7 +189,7 @@ def _network(network: Network) -> dict[str, Any]:
 
 
 def _connections(
-    chip: Accelerator, network: Network | None, shared: set[str]
+    chip: Accelerator, network: Interconnect | None, shared: set[str]
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The links and the buses that are no part of the network."""
     in_network = {channel.name for channel in network_channels(network, chip.cores)} if network else set()

@@ -9,14 +9,14 @@ from dataclasses import replace
 from tilegrad.accelerator.assembly import OFFCHIP, Connection
 from tilegrad.accelerator.native.schema import ChipSpec, NetworkSpec
 from tilegrad.accelerator.networks import ATTACHMENTS, GRIDS, SWITCH, network_connections, squarest_columns
-from tilegrad.accelerator.records import Network
+from tilegrad.accelerator.records import Interconnect
 from tilegrad.errors import listing
 from tilegrad.files.schema import Document
 
 
 def read_network(
     document: Document, chip: ChipSpec, members: Sequence[str], reached: Mapping[str, tuple[str, ...]], rate: float
-) -> tuple[Network | None, list[Connection]]:
+) -> tuple[Interconnect | None, list[Connection]]:
     """The record, which a bus does not need, and the links and buses. `rate` is that of off-chip memory."""
     spec = chip.network
     assert spec is not None
@@ -35,7 +35,7 @@ def read_network(
         raise document.error(("network", "between"), message)
     if spec.topology == "crossbar" and SWITCH in reached:
         raise document.error(("network",), f"the name {SWITCH} is kept for the switch. Rename that core or memory.")
-    network = Network(spec.topology, tuple(members), link_rate, energy, columns)
+    network = Interconnect(spec.topology, tuple(members), link_rate, energy, columns)
     if place in ATTACHMENTS:
         network = replace(
             network, offchip=place, offchip_bytes_per_cycle=offchip_rate, offchip_j_per_byte=offchip_energy

@@ -35,9 +35,9 @@ from tilegrad.accelerator.records import (
     Accelerator,
     Core,
     Datapath,
+    Interconnect,
     Level,
     Memory,
-    Network,
     Port,
     Slot,
     ThreadBlocks,
@@ -311,7 +311,7 @@ class _NativeChip:
             raise self.document.error(where, "name at least two cores or memories.")
         return sides
 
-    def _network(self, cores: list[Core]) -> tuple[Network | None, list[Connection]]:
+    def _network(self, cores: list[Core]) -> tuple[Interconnect | None, list[Connection]]:
         spec, where = self.spec.network, ("network", "between")
         if spec is None:
             return None, []
