@@ -18,6 +18,7 @@ dependencies:
   - pandas>=2.2.2
   - plotly>=6.3
   - protobuf>=4.25.1
+  - psutil>=5.9
   - pyarrow>=16
   - pydantic>=2.7
   - pydantic-core>=2.18.1
