@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tilegrad.errors import listing
+from tilegrad.graph import Array
 from tilegrad.results.tables import COLUMNS, Tables, require_result
 
 _SHOWN_PER_RULE = 20
@@ -53,6 +54,8 @@ def audit(result: Tables) -> list[str]:
 
 
 def _report(rule: str, offenders: pd.DataFrame, template: str) -> Iterator[str]:
+    if offenders.empty:
+        return
     for row in offenders.head(_SHOWN_PER_RULE).to_dict("records"):
         yield f"{rule}: {template.format_map(row)}"
     if len(offenders) > _SHOWN_PER_RULE:
@@ -92,18 +95,23 @@ def malformed(result: Tables) -> Iterator[str]:
             yield f"malformed: {name} has no column {listing(missing)}"
             continue
         for column in columns if len(table) else ():
-            values = table[column]
-            if column in _FLAG_COLUMNS:
-                bad = ~values.map(lambda value: isinstance(value, bool | np.bool_))
-            elif column in _WHOLE_COLUMNS or column in _RATE_COLUMNS:
-                numbers = values if pd.api.types.is_numeric_dtype(values) else values.map(_number_or_nan).astype(float)
-                bad = numbers.isna() | (numbers < 0) | ((numbers % 1 != 0) & (column in _WHOLE_COLUMNS))
-            elif column in _NAME_COLUMNS:
-                bad = values.isna()
-            else:
-                continue
-            offenders = pd.DataFrame({"row": table.index[bad], "value": values[bad].to_numpy()})
-            yield from _report("malformed", offenders, f"row {{row}} of {name} has {column} = {{value!r}}")
+            if column in (*_FLAG_COLUMNS, *_WHOLE_COLUMNS, *_RATE_COLUMNS, *_NAME_COLUMNS):
+                values = table[column].to_numpy()
+                if (bad := _bad_cells(column, values)).any():
+                    offenders = pd.DataFrame({"row": table.index[bad], "value": values[bad]})
+                    yield from _report("malformed", offenders, f"row {{row}} of {name} has {column} = {{value!r}}")
+
+
+def _bad_cells(column: str, values: Array) -> Array:
+    if column in _NAME_COLUMNS:
+        return np.asarray(pd.isna(values))
+    if column in _FLAG_COLUMNS:
+        return np.array([not isinstance(value, bool | np.bool_) for value in values.tolist()])
+    numbers = values if values.dtype.kind in "iuf" else np.array(list(map(_number_or_nan, values.tolist())))
+    bad = np.isnan(numbers) | (numbers < 0)
+    if column in _WHOLE_COLUMNS:
+        bad |= np.isinf(numbers) | (numbers != np.floor(numbers))
+    return np.asarray(bad)
 
 
 def _number_or_nan(value: object) -> float:

@@ -21,19 +21,19 @@ class Cells(NamedTuple):
     """The elements of a piece, where they lie in an arena."""
 
     buffer: Array  # a view of the arena, in the shape of the buffer's region
-    index: tuple[slice, ...] | tuple[Array, ...]
+    where: tuple[slice, ...] | tuple[Array, ...]
 
     def read(self) -> Array:
-        return np.array(self.buffer[self.index])
+        return np.array(self.buffer[self.where])
 
     def write(self, values: Array) -> None:
-        self.buffer[self.index] = values
+        self.buffer[self.where] = values
 
     def spoil(self) -> None:
         self.write(poisoned((), self.buffer.dtype))
 
     def hold(self, values: Array) -> bool:
-        return bool(same_bits(np.asarray(self.buffer[self.index]), values).all())
+        return bool(same_bits(np.asarray(self.buffer[self.where]), values).all())
 
 
 class Arenas:

@@ -10,7 +10,7 @@ from tilegrad.results.tables import Tables
 from tilegrad.scheduler import Schedule
 
 MAX_REPLAY_STEPS = 5_000_000
-_WORKING_COPIES = 8  # in float64, of the largest tensor: a node's operands, its kernel's temporaries and the errors
+_WORKING_COPIES = 10  # in float64, of the largest tensor: a node's operands, its kernel's temporaries and the errors
 
 
 def replay_bytes(result: Tables, schedule: Schedule) -> int:
