@@ -69,6 +69,8 @@ class Search:
         most = max(len(core_set.cores) for core_set in tiling.core_sets)
         fewer = [1 << power for power in reversed(range((most - 1).bit_length())) if not tiling.strategy.pins]
         others = [_tuned(tiling.strategy, most_cores=n) for n in fewer if busy_cycles / n < 0.8 * first.latency_cycles]
+        if others and others[-1].tuning.most_cores == 1:  # the step takes longer than all its work on one core
+            self._try(others.pop())
         others += [_tuned(tiling.strategy, costly_fusion=False), _tuned(tiling.strategy, compute_weight=1.0)]
         failures_left = _QUICK_NODES // max(1, len(tiling.graph.nodes))
         for strategy in others:

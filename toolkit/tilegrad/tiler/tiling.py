@@ -64,7 +64,7 @@ def _notes(
     notes = []
     for number, family, data_type in used:
         core = accelerator.cores[number]
-        if family not in core.families:
+        if all(family not in each.families for each in accelerator.cores):
             notes.append(f"No core of {accelerator.name} declares {family} work, so its vector cores take it.")
         if family is Family.PRODUCT:
             notes += [f"{core.name}: {note}" for note in cost_notes(core.datapath, data_type)]
