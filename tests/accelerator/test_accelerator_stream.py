@@ -31,12 +31,9 @@ def test_every_file_loads_with_unique_names_and_routes():
     for path in paths:
         chip = load_accelerator(path)
         assert accelerator_fields(with_changes(chip, {"offchip.size": "1 GiB"}))["offchip.size"] == "1 GiB"
-        counts = (1, 7)
         if chip.name == "simba_package":  # only some of its chiplets reach off-chip memory
-            counts = (7,)
-            with pytest.raises(TilegradError, match="would lose the off-chip links offchip->core1"):
-                with_changes(chip, {"cores.count": 1})
-        for variant in (chip, *(with_changes(chip, {"cores.count": count}) for count in counts)):
+            assert "The off-chip links offchip->core1" in " ".join(with_changes(chip, {"cores.count": 1}).notes)
+        for variant in (chip, *(with_changes(chip, {"cores.count": count}) for count in (1, 7))):
             names = [part.name for part in (*variant.cores, *variant.memories, *variant.channels)]
             assert len(set(names)) == len(names), path
             topology = Topology(variant)

@@ -162,8 +162,7 @@ def test_a_mesh_wired_by_hand_keeps_its_offchip_bandwidth(load, tmp_path, rows, 
 def test_other_wiring_says_that_it_is_not_rebuilt(load):
     tree = load(4, by_hand([(0, 1), (0, 2), (2, 3)], (0, 3)))
     assert "The wiring is not rebuilt for 8 cores" in with_changes(tree, {"cores.count": 8}).notes[-1]
-    with pytest.raises(TilegradError, match=r"would lose the off-chip links offchip->pe3\. Describe"):
-        with_changes(tree, {"cores.count": 3})
+    assert "The off-chip links offchip->pe3 are lost" in with_changes(tree, {"cores.count": 3}).notes[-2]
 
 
 def test_a_further_link_is_kept_beside_the_network(load):

@@ -85,7 +85,7 @@ def _attached(network: Interconnect) -> list[str]:
 def with_present_rates(network: Interconnect, chip: Accelerator) -> Interconnect:
     """Channels may have been changed since it was built. Links count as the slowest; off-chip links add up."""
     present = {channel.name: channel for channel in chip.channels}
-    channels = [present[each.name] for each in network_channels(network, chip.cores)]
+    channels = [present[each.name] for each in network_channels(network, chip.cores) if each.name in present]
     if links := [channel for channel in channels if OFFCHIP not in (*channel.senders, *channel.receivers)]:
         network = replace(network, bytes_per_cycle=min(link.bytes_per_cycle for link in links))
     if loads := [channel for channel in channels if OFFCHIP in channel.senders]:

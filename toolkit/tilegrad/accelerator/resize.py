@@ -92,7 +92,7 @@ def _with_network(chip: Accelerator, network: Interconnect) -> Accelerator:
 
 
 def _unfaithful_parts(chip: Accelerator, cores: list[Core], count: int) -> list[str]:
-    """A note on the channels that do not serve all the cores alike. To lose such an off-chip link is an error."""
+    """Notes on the channels that do not serve all the cores alike."""
     names = {core.name for core in cores}
     between_cores: list[Channel] = []
     by_far_end: dict[str, dict[str, Channel]] = {}  # the links from each other part, by the core that they reach
@@ -104,19 +104,19 @@ def _unfaithful_parts(chip: Accelerator, cores: list[Core], count: int) -> list[
                 by_far_end.setdefault(sender, {})[receiver] = channel
     uneven = {end: links for end, links in by_far_end.items() if len(links) < len(cores)}
     dropped = {core.name for core in cores[count:]}
-    if lost := [link.name for core, link in uneven.get(chip.offchip.name, {}).items() if core in dropped]:
-        raise TilegradError(
-            f"that would lose the off-chip links {listing(lost)}. Describe the wiring under `network`, which keeps "
-            "their bandwidth, or edit the file's links instead."
-        )
+    lost = [link.name for core, link in uneven.get(chip.offchip.name, {}).items() if core in dropped]
     odd = [*between_cores, *(link for links in uneven.values() for link in links.values()), *_part_buses(chip, cores)]
     if not odd:
         return []
     change = "dropped" if dropped else "repeated"
+    losses = (
+        [f"The off-chip links {listing(lost)} are lost with their cores, and so is their bandwidth."] if lost else []
+    )
     return [
+        *losses,
         f"The wiring is not rebuilt for {count:,} cores: {listing(channel.name for channel in odd)} are kept or "
         f"{change} with their cores, so this may be another kind of design. Describe it under `network`, "
-        "or edit the file."
+        "or edit the file.",
     ]
 
 

@@ -225,5 +225,6 @@ class Chooser:
                 moved_bytes / core_set.offchip_bytes_per_cycle[-1],
             )
             for core_set in core_sets
-            if member.family in core_set.families and supports(core_set.datapath, member.family, member.data_type)
+            if member.family in core_set.families or (member.family is Family.PRODUCT and core_set.datapath.lends_lanes)
+            if supports(core_set.datapath, member.family, member.data_type)
         )
