@@ -40,6 +40,15 @@ def test_the_kept_files_use_every_key(kind, schemas):
     assert keys <= used
 
 
+def test_accelerator_v1_with_a_network():
+    chip = tg.load_accelerator(FORMATS / "accelerator_v1_network.yaml")
+    rates = {channel.name: channel.bytes_per_cycle for channel in chip.channels}
+    loads = {name: rate for name, rate in rates.items() if name.startswith("offchip->")}
+    assert loads == {f"offchip->pe{corner}": 32 / 4 for corner in (0, 2, 3, 5)}
+    assert [rate for name, rate in rates.items() if "offchip" not in name] == [16] * 14  # seven links, both ways
+    assert not chip.cores[0].datapath.lends_lanes
+
+
 def test_accelerator_v1():
     chip = tg.load_accelerator(FORMATS / "accelerator_v1.yaml")
     assert (chip.name, chip.clock_hz, chip.static_power_w) == ("every_key", 2e9, 0.25)

@@ -91,9 +91,9 @@ def packages_loaded_by(code):
     return {name.partition(".")[0] for name in python("-c", f"{report}; {code}").stderr.split()}
 
 
-def test_help_loads_only_the_standard_library():
+def test_help_loads_only_the_standard_library_and_the_lazy_loader():
     loaded = packages_loaded_by("from tilegrad.cli import main; main(['--help'])") - packages_loaded_by("pass")
-    assert loaded - sys.stdlib_module_names == {"tilegrad"}
+    assert loaded - sys.stdlib_module_names == {"tilegrad", "lazy_loader"}
 
 
 def test_an_analysis_loads_no_display_library():

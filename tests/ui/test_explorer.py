@@ -284,11 +284,11 @@ class Gate:
         self.reached, self.opened, self.ends = threading.Event(), threading.Event(), []
         run = Request.run
 
-        def held(request):
+        def held(request, *arguments):
             self.reached.set()
             assert self.opened.wait(60)
             try:
-                result = run(request)
+                result = run(request, *arguments)
             except Cancelled:
                 self.ends.append("cancelled")
                 raise

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilegrad.cost import compute_cycles, supports
 from tilegrad.graph import Node, Phase, Role
+from tilegrad.ops import Family
 from tilegrad.tiler import Tiling
 from tilegrad.tiler.core_sets import CoreSet
 from tilegrad.tiler.node_shapes import node_shape
